@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-downloads bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses 2
+
+test-downloads: $(VENV)/.test
+	$(BIN)/python $(INSTALL) mlxtend
+	$(BIN)/pytest -m download
+
+bench: .venv-bench/.bench
+	.venv-bench/bin/python -m benchmarks.speed
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp file an extra, so that a second run installs nothing.
+$(VENV)/.examples $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	touch $@
+
+# BackPACK asks for torchvision, which it does not need here and which would replace torch.
+.venv-bench/.bench: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python $(INSTALL) --editable '.[bench]'
+	.venv-bench/bin/python $(INSTALL) --no-deps backpack-for-pytorch unfoldNd
+	touch $@

@@ -1,0 +1,68 @@
+"""Take PyTorch gradients apart, sum them with care, and tell rounding from bugs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `funcgrad --help` answers without importing torch.
+_HOMES = {
+    "Accumulator": "summation.accumulator",
+    "Cause": "report.data",
+    "EngineError": "gradients.engine",
+    "FallbackWarning": "gradients.engine",
+    "Gradients": "gradients.result",
+    "Report": "report.data",
+    "Scan": "gradients.scan_result",
+    "Uses": "gradients.uses",
+    "Verdict": "report.data",
+    "check_accumulation": "checks.accumulation",
+    "check_backward": "checks.backward",
+    "check_distributed": "checks.distributed",
+    "check_drift": "checks.drift",
+    "check_sum": "checks.sum",
+    "compare": "checks.compare",
+    "grads_of": "gradients.per_loss",
+    "parameter_uses": "gradients.uses",
+    "per_loss_grads": "gradients.per_loss",
+    "per_sample_grads": "gradients.per_sample",
+    "reduce_sum": "summation.reduce",
+    "save_gradients": "checks.save",
+    "scan": "gradients.scan",
+}
+
+if TYPE_CHECKING:
+    from funcgrad.checks.accumulation import check_accumulation as check_accumulation
+    from funcgrad.checks.backward import check_backward as check_backward
+    from funcgrad.checks.compare import compare as compare
+    from funcgrad.checks.distributed import check_distributed as check_distributed
+    from funcgrad.checks.drift import check_drift as check_drift
+    from funcgrad.checks.save import save_gradients as save_gradients
+    from funcgrad.checks.sum import check_sum as check_sum
+    from funcgrad.gradients.engine import EngineError as EngineError
+    from funcgrad.gradients.engine import FallbackWarning as FallbackWarning
+    from funcgrad.gradients.per_loss import grads_of as grads_of
+    from funcgrad.gradients.per_loss import per_loss_grads as per_loss_grads
+    from funcgrad.gradients.per_sample import per_sample_grads as per_sample_grads
+    from funcgrad.gradients.result import Gradients as Gradients
+    from funcgrad.gradients.scan import scan as scan
+    from funcgrad.gradients.scan_result import Scan as Scan
+    from funcgrad.gradients.uses import Uses as Uses
+    from funcgrad.gradients.uses import parameter_uses as parameter_uses
+    from funcgrad.report.data import Cause as Cause
+    from funcgrad.report.data import Report as Report
+    from funcgrad.report.data import Verdict as Verdict
+    from funcgrad.summation.accumulator import Accumulator as Accumulator
+    from funcgrad.summation.reduce import reduce_sum as reduce_sum
+else:
+    __all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'funcgrad' has no attribute {name!r}")
+    return getattr(import_module(f"funcgrad.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]

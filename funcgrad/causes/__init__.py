@@ -1,0 +1,1 @@
+"""Explains a failed verdict by observing the routes and intervening in them."""

@@ -1,0 +1,1 @@
+"""Each check builds two routes for one question and hands them to the judge."""

@@ -1,0 +1,1 @@
+"""Gradients taken apart: by sample, by loss and by use of a parameter."""

@@ -1,0 +1,1 @@
+"""Runs routes, replays them in float64, and decides."""

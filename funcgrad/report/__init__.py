@@ -1,0 +1,1 @@
+"""Result data and its rendering."""

@@ -1,0 +1,1 @@
+"""Batches, stateless calls, and saving and restoring what belongs to the user."""
