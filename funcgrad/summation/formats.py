@@ -1,0 +1,42 @@
+"""The floating-point formats that can be summed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def precision(dtype: torch.dtype) -> int:
+    """Bits in the significand, the implicit one included."""
+    return 1 - round(math.log2(torch.finfo(dtype).eps))
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def check_summable(tensor: Tensor, name: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, but must be a tensor. "
+            "Make one with torch.tensor or torch.stack."
+        )
+    if tensor.dtype not in _REAL and not tensor.is_complex():
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}, but must be float64, float32, bfloat16, float16 or "
+            "complex. Convert it, or use torch.sum, which adds integers exactly."
+        )
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}, but must be dense. Call .to_dense().")
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """The tensor itself, or a complex one's two parts along a new last dimension."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def from_real(flat: Tensor, shape: tuple[int, ...], is_complex: bool) -> Tensor:
+    """Undo `as_real(tensor).flatten()`."""
+    return torch.view_as_complex(flat.view(*shape, 2)) if is_complex else flat.view(shape)
