@@ -1,0 +1,70 @@
+"""Plain-text tables and paragraphs that fit a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tabulate import tabulate
+
+WIDTH = 100
+MAX_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells that are already text. The first column holds the user's names."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    max_rows: int = MAX_ROWS
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, or a dash for what was not measured."""
+    if value is None:
+        return "-"
+    return "0" if value == 0 else f"{value:.2e}"
+
+
+def printable(text: str) -> str:
+    """Escape line breaks and terminal control codes, so that a name stays on its row."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def paragraph(text: str, label: str = "") -> str:
+    return textwrap.fill(
+        printable(text),
+        WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_on_hyphens=False,
+    )
+
+
+def table_text(table: Table) -> str:
+    """The first rows and a count of the rest. Long cells lose their middle to fit the width."""
+    rows = [[printable(cell) for cell in row] for row in table.rows[: table.max_rows]]
+    align = ["left"] + ["right"] * (len(table.headers) - 1)
+    limit = WIDTH
+    while True:
+        cells = [[_shorten(cell, limit) for cell in row] for row in rows]
+        text = tabulate(cells, table.headers, disable_numparse=True, colalign=rows and align)
+        # The rule under the headers is as wide as the table, also with double-width characters.
+        if len(text.splitlines()[1]) <= WIDTH or limit <= 12:
+            break
+        limit -= 2
+    hidden = len(table.rows) - len(rows)
+    return f"{text}\n... {hidden} more" if hidden else text
+
+
+def blocks_text(blocks: Sequence[str | Table]) -> str:
+    return "\n\n".join(table_text(b) if isinstance(b, Table) else paragraph(b) for b in blocks)
+
+
+def _shorten(cell: str, limit: int) -> str:
+    if len(cell) <= limit:
+        return cell
+    head = (limit - 3) // 3
+    return f"{cell[:head]}...{cell[head + 3 - limit :]}"

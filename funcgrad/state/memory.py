@@ -1,0 +1,76 @@
+"""How much memory there is, and getting it quickly."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+
+class TooLargeError(MemoryError):
+    """A result cannot fit in memory, whatever the chunk size."""
+
+
+def available_bytes(device: torch.device) -> float:
+    """Memory that can still be had on `device`, or infinity where that cannot be told."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        return math.inf
+    limits = [math.inf]
+    with suppress(OSError, ValueError, AttributeError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, ValueError, IndexError):
+        limits.append(1024 * _field("/proc/meminfo", "MemAvailable:"))
+    with suppress(OSError, ValueError, IndexError):  # A container's limit.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        limits.append(limit - _field("/sys/fs/cgroup/memory.stat", "anon "))
+    return min(limits)
+
+
+def _field(path: str, label: str) -> int:
+    return int(Path(path).read_text().split(label, 1)[1].split()[0])
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def require_room(size: int, device: torch.device, what: str, instead: str) -> None:
+    if size > 2**24 and size > (free := available_bytes(device)):
+        raise TooLargeError(
+            f"{what} would take {size_text(size)}, and {size_text(free)} of memory is free on "
+            f"{device}. {instead}"
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, TooLargeError):
+        return False
+    phrases = ("can't allocate memory", "out of memory", "not enough memory")
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Uninitialised memory. A large CPU block comes from NumPy, which asks Linux for huge pages.
+
+    Page faults are most of the cost of writing rows, and huge pages need 512 times fewer.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 2**22:
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape))
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that lacks it."""
+    return torch.float32 if device.type == "mps" else torch.float64

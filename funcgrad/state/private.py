@@ -1,0 +1,135 @@
+"""Every private PyTorch API that funcgrad uses. A new PyTorch release can only break this file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["BatchNorm", "TorchDispatchMode"]
+
+_C: Any = torch._C
+_functorch: Any = _C._functorch
+
+# Switches off every dispatch mode, so that an observer's own arithmetic is not observed.
+unobserved: Callable[[], Any] = _disable_current_modes
+
+
+def swap_contents(a: Tensor, b: Tensor) -> None:
+    """Exchange values, `.grad` and autograd state, while both Python objects keep their identity."""
+    torch.clear_autocast_cache()  # Its weak references would block the exchange.
+    _C._swap_tensor_impl(a, b)
+
+
+def rebind_hooks(tensor: Any) -> None:
+    """Attach the hooks that the Python object lists to the contents that it now holds."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks is not None:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
+def gradient_hooks(tensor: Any) -> dict[int, Callable[[Tensor], Tensor | None]]:
+    """The live dict behind `register_hook`."""
+    return tensor._backward_hooks or {}
+
+
+def accumulate_hooks(tensor: Any) -> dict[int, Callable[[Tensor], None]]:
+    """The live dict behind `register_post_accumulate_grad_hook`."""
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def rnn_weight_names(module: nn.RNNBase) -> list[str]:
+    return module._flat_weights_names
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place writes to a tensor."""
+    return tensor._version
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory under a new autograd node, and not a view that in-place ops would rebase."""
+    out: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
+    return out
+
+
+def transform_level() -> int:
+    """How deep the current `torch.func` transform is nested; 0 outside of any."""
+    return int(_functorch.maybe_current_level() or 0)
+
+
+def physical(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """The plain tensor under all `torch.func` wrappers, and the dims that `vmap` hides."""
+    hidden = []
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            hidden.append(_functorch.maybe_get_bdim(tensor))
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, hidden
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    with _C._DisableFuncTorch():
+        yield
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Without the warning that `vmap` loops over one op: the user cannot act on it."""
+    _functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_warning_enabled(True)
+
+
+def next_sequence_number() -> int:
+    """The number that the next autograd node made on this thread will get."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Node | None:
+    """The autograd node whose backward is running, if any."""
+    node: Node | None = _C._current_autograd_node()
+    return node
+
+
+def output_shape(node: Any, index: int) -> tuple[int, ...]:
+    """The shape of a forward output of `node`."""
+    return tuple(node._input_metadata[index].shape)
+
+
+def custom_function(node: Any) -> type[torch.autograd.Function] | None:
+    """The `autograd.Function` that made `node`, or None for one of PyTorch's own ops."""
+    return getattr(node, "_forward_cls", None)
+
+
+def op_name(op: Any) -> str:
+    """`add_` for `aten.add_.Tensor`."""
+    return str(op._schema.name).partition("::")[2]
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a dispatched op changes in place."""
+    return [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, for as long as that memory lives."""
+    return int(tensor.untyped_storage()._cdata)

@@ -1,0 +1,83 @@
+"""The state of every random generator that user code may draw from."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class RandomState:
+    """PyTorch's, Python's and NumPy's global generators, and the given ones, as they are now."""
+
+    def __init__(self, generators: Iterable[Any] = ()) -> None:
+        accelerator = torch.accelerator.current_accelerator()
+        devices = [] if accelerator is None else _started_devices(accelerator.type)
+        own = [g for g in generators if not isinstance(g, random.SystemRandom)]
+        self._generators = [torch.default_generator, random, np.random, *devices, *own]
+        self._states = [_get(generator) for generator in self._generators]
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            _set(generator, state)
+
+    def torch_moved(self) -> bool:
+        return any(not torch.equal(_get(g), state) for g, state in self._pairs(tensors=True))
+
+    def python_moved(self) -> bool:
+        """Whether Python's `random` or NumPy drew a number."""
+        return any(not _same(_get(g), state) for g, state in self._pairs(tensors=False))
+
+    def python_fingerprint(self) -> bytes:
+        return pickle.dumps([state for _, state in self._pairs(tensors=False)])
+
+    def _pairs(self, tensors: bool) -> list[tuple[Any, Any]]:
+        pairs = zip(self._generators, self._states, strict=True)
+        return [(g, state) for g, state in pairs if isinstance(state, torch.Tensor) == tensors]
+
+
+class _DeviceGenerator:
+    def __init__(self, kind: str, index: int) -> None:
+        self._device = torch.device(kind, index)
+        self._module = torch.get_device_module(kind)
+
+    def get_state(self) -> Any:
+        return self._module.get_rng_state(self._device)
+
+    def set_state(self, state: Any) -> None:
+        self._module.set_rng_state(state, self._device)
+
+
+def _started_devices(kind: str) -> list[_DeviceGenerator]:
+    module = torch.get_device_module(kind)
+    # Asking for the state would start a device that the user has not used.
+    if not getattr(module, "is_initialized", module.is_available)():
+        return []
+    return [_DeviceGenerator(kind, index) for index in range(module.device_count())]
+
+
+def _get(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, tuple) and isinstance(a[0], str):  # NumPy's legacy state holds an array.
+        return all(map(_same, a, b))
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)

@@ -1,0 +1,150 @@
+"""Where something happens: the user's source line, and the module that is running."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import sys
+import sysconfig
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import Node
+
+from funcgrad.state.private import next_sequence_number, running_node, sequence_number
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+def _is_users(path: str) -> bool:
+    standard = path.startswith(_STDLIB) and "-packages" not in path
+    return not (standard or path.startswith((_OURS, _TORCH, "<frozen")))
+
+
+def _first_users(frames: Iterable[tuple[Any, int]]) -> str:
+    for frame, line in frames:
+        if _is_users(frame.f_code.co_filename):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return ""
+
+
+def current_line() -> str:
+    """`file.py:12` for the innermost frame outside PyTorch and funcgrad."""
+    return _first_users(traceback.walk_stack(sys._getframe(1)))
+
+
+def failing_line(error: BaseException) -> str:
+    return _first_users(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def called_function() -> str:
+    """The name of the PyTorch function that the user's innermost line called, if it is Python."""
+    name = ""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if _is_users(frame.f_code.co_filename):
+            break
+        # Decorators give the outermost frames names that the user never wrote.
+        inner = frame.f_code.co_name
+        if frame.f_code.co_filename.startswith(_TORCH) and not inner.startswith(("_", "wrap")):
+            name = inner
+    return name
+
+
+def user_stacklevel() -> int:
+    """The `stacklevel` that makes the caller's warning point at the user's line."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return next((i for i, (f, _) in enumerate(frames, 1) if _is_users(f.f_code.co_filename)), 1)
+
+
+def describe_error(error: BaseException) -> str:
+    """An exception in one line, with the user's line that raised it."""
+    text = " ".join(str(error).split()).partition(". ")[0].rstrip(".")[:200]
+    line = failing_line(error)
+    return (text or type(error).__name__) + (f", at {line}" if line else "")
+
+
+def module_label(name: str, module: nn.Module) -> str:
+    kind = type(module).__name__
+    return f"module '{name}' ({kind})" if name else f"the model ({kind})"
+
+
+@dataclass(frozen=True)
+class Place:
+    module: str | None
+    """The path of the innermost running module; None outside the model."""
+    call: int
+    """How many times that module has been called, this call included."""
+    line: str
+
+    def __str__(self) -> str:
+        inside = {None: "", "": "the model"}.get(self.module, f"module '{self.module}'")
+        return ", ".join(filter(None, [inside, self.line]))
+
+
+class Locator:
+    """Follows a run, and remembers the place at which each autograd node was made."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._running: list[tuple[str, int]] = []
+        self._calls: Counter[str] = Counter()
+        self._ends: list[int] = []
+        self._places: list[Place] = []
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in hookable_modules(self._model):
+                enter = partial(self._enter, name)
+                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            yield
+
+    def _enter(self, name: str, *_: Any) -> None:
+        self.mark()
+        self._calls[name] += 1
+        self._running.append((name, self._calls[name]))
+
+    def _leave(self, *_: Any) -> None:
+        self.mark()
+        del self._running[-1:]
+
+    def here(self) -> Place:
+        module, call = self._running[-1] if self._running else (None, 1)
+        return Place(module, call, current_line())
+
+    def mark(self) -> None:
+        """Assign the nodes made since the last mark to the current place."""
+        end = next_sequence_number()
+        if not self._ends or end > self._ends[-1]:
+            self._ends.append(end)
+            self._places.append(self.here())
+
+    def mark_of(self, node: Node) -> int:
+        return bisect.bisect_right(self._ends, sequence_number(node))
+
+    def place_of(self, node: Node) -> Place:
+        index = self.mark_of(node)
+        return self._places[index] if index < len(self._places) else Place(None, 1, "")
+
+    def site(self, op: str) -> str:
+        """An op that is running now. In a backward pass, its place is that of the forward op."""
+        node = running_node()
+        if node is None or self._running:
+            return f"{op} at {self.here()}"
+        if hasattr(node, "variable"):
+            return f"{op} into .grad, at {current_line()}"
+        return f"{op} in {node.name()}, from {self.place_of(node)}"
+
+
+def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(n, m) for n, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)]

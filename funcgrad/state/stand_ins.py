@@ -1,0 +1,92 @@
+"""Lets user code run on copies of its tensors, in any dtype, without noticing.
+
+The Python objects stay the same, so closures, optimizers and tied weights still point at them.
+Only their contents are exchanged. The originals, with their `.grad` and the autograd nodes that
+DistributedDataParallel hooks into, are parked and never touched.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.state.preserve import uninterrupted
+from funcgrad.state.private import rebind_hooks, storage_key, swap_contents
+from funcgrad.state.reach import Reach
+
+Convert = Callable[[Tensor], Tensor]
+
+
+class StaleGraphError(ValueError):
+    """Gradients flowed into a graph that was built before the copies took over."""
+
+
+@contextmanager
+def stand_ins(
+    found: Reach, convert: Convert = Tensor.clone, *, tensors: Sequence[Tensor] | None = None
+) -> Iterator[None]:
+    """Within the block each tensor holds `convert(tensor)`, which must be a copy, and no `.grad`."""
+    tensors = found.tensors if tensors is None else tensors
+    # TorchScript holds the contents and not the Python objects.
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in found.modules)
+    undo = ExitStack()
+    parked = []
+    try:
+        copies = _copies(tensors, convert)
+        with uninterrupted():
+            for tensor in tensors:
+                undo.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None
+                copy = copies.pop(id(tensor))
+                if scripted or type(tensor) not in (Tensor, nn.Parameter):
+                    undo.callback(_put_data, tensor, tensor.data, tensor.requires_grad)
+                    tensor.data = copy
+                else:
+                    swap_contents(tensor, copy.requires_grad_(tensor.requires_grad))
+                    undo.callback(_swap_back, tensor, copy)
+                    rebind_hooks(tensor)
+                    parked.append(copy)
+        yield
+        if any(original.grad is not None for original in parked):
+            raise StaleGraphError(
+                "the code backpropagates through a tensor that was computed from the parameters "
+                "before the check began, so it cannot be run again. Compute it inside the function."
+            )
+    finally:
+        with uninterrupted():
+            undo.close()
+
+
+def _swap_back(tensor: Tensor, original: Tensor) -> None:
+    swap_contents(tensor, original)
+    rebind_hooks(tensor)  # The block may have registered the tensor's first hook.
+
+
+def _put_data(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
+    tensor.grad = None
+    tensor.data = data
+    tensor.requires_grad = requires_grad
+
+
+def _copies(tensors: Sequence[Tensor], convert: Convert) -> dict[int, Tensor]:
+    """Converted copies by id. Tensors that share memory still do, as views of a flat buffer must."""
+    groups: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        plain = type(tensor) in (Tensor, nn.Parameter)
+        groups[(storage_key(tensor), tensor.dtype) if plain else id(tensor)].append(tensor)
+    copies = {}
+    for group in groups.values():
+        first = group[0].detach()
+        if len(group) == 1:
+            copies[id(group[0])] = convert(first)
+            continue
+        length = first.untyped_storage().nbytes() // first.element_size()
+        flat = convert(first.as_strided((length,), (1,), 0))
+        for tensor in group:
+            view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            copies[id(tensor)] = view.data
+    return copies
