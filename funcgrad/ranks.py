@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import AllgatherOptions, AllToAllOptions
+from torch.distributed import AllToAllOptions, ProcessGroup
+from torch.distributed.distributed_c10d import AllgatherOptions  # type: ignore[attr-defined]
 
 T = TypeVar("T")
 

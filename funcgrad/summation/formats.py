@@ -37,6 +37,11 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def real_length(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    """The length of `as_real(tensor).flatten()`."""
+    return math.prod(shape) * (2 if dtype.is_complex else 1)
+
+
 def from_real(flat: Tensor, shape: tuple[int, ...], is_complex: bool) -> Tensor:
     """Undo `as_real(tensor).flatten()`."""
     return torch.view_as_complex(flat.view(*shape, 2)) if is_complex else flat.view(shape)

@@ -53,8 +53,9 @@ def reduce_sum(x: Tensor, *, dim: int = 0, method: str = "neumaier") -> Tensor:
         )
     terms = terms.movedim(dim, 0)
     if not terms.numel():
-        return terms.sum(0)
-    total = _SumRows.apply(as_real(terms).reshape(len(terms), -1), method)
+        return torch.sum(terms, 0)
+    rows = as_real(terms).reshape(len(terms), -1)
+    total = _SumRows.apply(rows, method)  # type: ignore[no-untyped-call]
     return from_real(total, terms.shape[1:], x.is_complex())
 
 

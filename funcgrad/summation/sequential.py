@@ -3,7 +3,8 @@
 The steps write into buffers that the caller owns, so the inner loops allocate nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ def naive_sum(rows: Tensor) -> Tensor:
     result = rows.new_zeros(rows.shape[1])
     size = block_size(rows)
     for block, total in zip(rows.split(size, 1), result.split(size), strict=True):
-        for row in block:
+        for row in _each_row(block):
             total.add_(row)
     return result
 
@@ -76,6 +77,11 @@ def neumaier_sum(rows: Tensor) -> Tensor:
     return total.add_(usable(correction))
 
 
+def _each_row(block: Tensor) -> Iterator[Tensor]:
+    # Iterating over a tensor makes all its views at once, which outweigh a narrow input's data.
+    return chain.from_iterable(block.split(1024))
+
+
 def _run(step: Step, rows: Tensor) -> Pair:
     width = rows.shape[1]
     size = block_size(rows)
@@ -86,7 +92,7 @@ def _run(step: Step, rows: Tensor) -> Pair:
     ):
         other, first_spare, second_spare = buffers[:, : len(total)]
         old, new, spare = (total, correction), (other, correction), (first_spare, second_spare)
-        for row in block:
+        for row in _each_row(block):
             step(old, row, new, spare)
             old, new = new, old
         total.copy_(old[0])

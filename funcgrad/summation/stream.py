@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.summation.digits import TERMS_BETWEEN_CARRIES, added, carried, split
-from funcgrad.summation.formats import as_real, check_summable, from_real, widened
+from funcgrad.summation.formats import as_real, check_summable, from_real, real_length, widened
 from funcgrad.summation.reduce import check_method
 from funcgrad.summation.rounding import round_into
 from funcgrad.summation.sequential import advance, kahan_step, neumaier_step, usable
@@ -31,14 +31,18 @@ class RunningSum:
     dtype: torch.dtype = torch.float32
     device: torch.device | None = None
 
+    @property
+    def kind(self) -> tuple[tuple[int, ...], torch.dtype, torch.device | None]:
+        return self.shape, self.dtype, self.device
+
     def add(self, term: Tensor) -> None:
         """Add a term, which is neither kept nor changed."""
         check_summable(term, "term")
         kind = tuple(term.shape), term.dtype, term.device
-        if self.count and kind != (self.shape, self.dtype, self.device):
+        if self.count and kind != self.kind:
             raise ValueError(
                 f"term has shape, dtype and device {kind}, but the earlier terms had "
-                f"{(self.shape, self.dtype, self.device)}. Convert it, or start a new sum."
+                f"{self.kind}. Convert it, or start a new sum."
             )
         self.shape, self.dtype, self.device = kind
         flat = as_real(term.detach()).reshape(-1)
@@ -50,9 +54,8 @@ class RunningSum:
             raise ValueError("The sum has no terms, so its shape is unknown. Call add() first.")
         real = (dtype or self.dtype).to_real()
         if self.method == "exact":
-            shaped = torch.empty(self.shape, dtype=self.dtype, device="meta")
-            flat = torch.empty(as_real(shaped).numel(), dtype=real, device=self.device)
-            round_into(flat, self.planes)
+            length = real_length(self.shape, self.dtype)
+            flat = round_into(torch.empty(length, dtype=real, device=self.device), self.planes)
         else:
             parts = self.parts()
             correction = parts[1] if self.method == "neumaier" else 0.0
@@ -61,6 +64,8 @@ class RunningSum:
 
     def parts(self) -> Planes:
         """The state in the form in which it is merged with other sums of the same method."""
+        if not self.count:
+            return {}
         if self.method == "exact":
             return carried(self.planes)
         if self.method in _STEPS:
