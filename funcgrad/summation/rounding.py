@@ -57,13 +57,13 @@ def _sign_and_magnitude(digits: Digits, span: range) -> tuple[Tensor, Digits]:
 
 def _leading_exponent(magnitude: Digits, floor: int) -> Tensor:
     """The power of two that the highest set bit stands for, or `floor` if that is larger."""
-    leading = torch.full_like(next(iter(magnitude.values())), floor)
+    leading = torch.full_like(next(iter(magnitude.values())), floor, dtype=torch.float32)
     for place, digit in magnitude.items():
-        # Without the bit below its highest, a digit cannot round up to the next power of two.
-        biased = (digit & ~(digit >> 1)).float().view(torch.int32) >> 23
-        power = (biased + (exponent(place) - 127 - floor)).mul_(biased.sign()).add_(floor)
-        torch.maximum(leading, power, out=leading)
-    return leading
+        # Without the bit below its highest, bit k, a digit's logarithm lies from k to k + 0.59.
+        # Adding 0.2 keeps an inexact logarithm clear of both integers.
+        logarithm = (digit & ~(digit >> 1)).float().log2_()
+        torch.maximum(leading, logarithm.add_(exponent(place) + 0.2), out=leading)
+    return leading.floor_().long()
 
 
 def _nearest(magnitude: Digits, dtype: torch.dtype) -> Tensor:
