@@ -68,3 +68,11 @@ def _shorten(cell: str, limit: int) -> str:
         return cell
     head = (limit - 3) // 3
     return f"{cell[:head]}...{cell[head + 3 - limit :]}"
+
+
+def listing(items: Sequence[object], most: int = 4) -> str:
+    """`a, b and c`, or the first few and a count of the rest."""
+    words = [repr(item) if isinstance(item, str) else f"{item:.7g}" for item in items[:most]]
+    if len(items) > most:
+        words.append(f"{len(items) - most} more")
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

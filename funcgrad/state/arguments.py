@@ -35,7 +35,9 @@ def trainable(model: nn.Module, params: Names = None) -> dict[str, Tensor]:
             )
     if params is None:
         return found
-    patterns = list(params) if isinstance(params, Iterable) and not isinstance(params, str) else [params]
+    patterns = (
+        list(params) if isinstance(params, Iterable) and not isinstance(params, str) else [params]
+    )
     if not patterns:
         raise ValueError("params is empty. Name at least one parameter, or pass None for all.")
     every_name = dict(model.named_parameters(remove_duplicate=False))

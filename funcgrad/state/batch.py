@@ -158,16 +158,19 @@ def spans(size: int, step: int) -> list[range]:
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def private_copy(batch: Any) -> Any:
-    """A batch that user code may write to. Leaves stay leaves, and graphs stay attached."""
+def _clone(tensor: Tensor) -> Tensor:
+    """Leaves stay leaves, and graphs stay attached."""
+    if tensor.is_leaf:
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return tensor.clone()
 
-    def clone(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return leaf.copy()
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if leaf.is_leaf:
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return leaf.clone()
 
-    return map_leaves(clone, batch)
+def private_copy(batch: Any, clone: Callable[[Tensor], Tensor] = _clone) -> Any:
+    """A batch that user code may write to."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return clone(leaf)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(visit, batch)

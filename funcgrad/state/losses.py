@@ -24,6 +24,8 @@ class Losses:
     terms: list[Tensor]
     """Scalars, unstacked, so that a NaN in one loss's graph need not reach the others."""
     stacked: Tensor
+    independent: bool
+    """Whether there are several terms that came unstacked."""
 
 
 def _named(result: Any) -> list[tuple[Any, Tensor]]:
@@ -50,7 +52,9 @@ def _named(result: Any) -> list[tuple[Any, Tensor]]:
                 "one 1-D tensor. Reduce the other dimensions, or flatten it."
             )
     if not sum(loss.numel() for _, loss in items):
-        raise LossError("there are no losses: an empty result came from loss_fn. Give at least one.")
+        raise LossError(
+            "there are no losses: an empty result came from loss_fn. Give at least one."
+        )
     return items
 
 
@@ -91,6 +95,6 @@ def separate_losses(result: Any) -> Losses:
             raise constant_loss(label)
     if isinstance(result, Tensor):
         stacked = result.reshape(-1)
-        return Losses(tuple(range(len(stacked))), list(stacked.unbind()), stacked)
+        return Losses(tuple(range(len(stacked))), list(stacked.unbind()), stacked, False)
     terms = [loss.reshape(()) for _, loss in items]
-    return Losses(tuple(label for label, _ in items), terms, torch.stack(terms))
+    return Losses(tuple(label for label, _ in items), terms, torch.stack(terms), len(terms) > 1)

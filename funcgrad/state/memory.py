@@ -34,6 +34,11 @@ def available_bytes(device: torch.device) -> float:
     return min(limits)
 
 
+def working_budget(device: torch.device) -> float:
+    """Bytes that one chunk of a vectorized pass may take. A CPU gains nothing from larger ones."""
+    return min(available_bytes(device) / 4, math.inf if device.type == "cuda" else 2**30)
+
+
 def _field(path: str, label: str) -> int:
     return int(Path(path).read_text().split(label, 1)[1].split()[0])
 

@@ -87,22 +87,39 @@ def uninterrupted() -> Iterator[None]:
         handler(*pending[0])
 
 
+class Saved:
+    """The state at the start of a `preserved` block."""
+
+    def __init__(self, found: Reach) -> None:
+        self.found = found
+        self.snapshot = Snapshot(found)
+        self.random = RandomState(found.generators)
+
+    def rewind(self) -> None:
+        """Let the next run of user code start from the same attributes as the first."""
+        self.snapshot.restore()
+        self.bypass_ddp()
+
+    def bypass_ddp(self) -> None:
+        for module in self.found.modules:
+            if isinstance(module, DistributedDataParallel):
+                # Its reducer would wait for a backward pass, and for the other ranks.
+                vars(module)["forward"] = module.module
+
+
 @contextmanager
-def preserved(found: Reach) -> Iterator[RandomState]:
+def preserved(found: Reach) -> Iterator[Saved]:
     """Run user code with gradients on, then undo what it did to everything but tensors' values."""
-    snapshot, random_state = Snapshot(found), RandomState(found.generators)
+    saved = Saved(found)
     switches = [(get, put, get()) for get, put in _SWITCHES]
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            for module in found.modules:
-                if isinstance(module, DistributedDataParallel):
-                    # Its reducer would wait for a backward pass, and for the other ranks.
-                    vars(module)["forward"] = module.module
-            yield random_state
+            saved.bypass_ddp()
+            yield saved
     finally:
         with uninterrupted():
-            snapshot.restore()
-            random_state.restore()
+            saved.snapshot.restore()
+            saved.random.restore()
             for get, put, value in switches:
                 if get() != value:
                     put(value)

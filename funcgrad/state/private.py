@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -43,10 +44,6 @@ def gradient_hooks(tensor: Any) -> dict[int, Callable[[Tensor], Tensor | None]]:
 def accumulate_hooks(tensor: Any) -> dict[int, Callable[[Tensor], None]]:
     """The live dict behind `register_post_accumulate_grad_hook`."""
     return tensor._post_accumulate_grad_hooks or {}
-
-
-def rnn_weight_names(module: nn.RNNBase) -> list[str]:
-    return module._flat_weights_names
 
 
 def version(tensor: Tensor) -> int:
@@ -106,11 +103,6 @@ def running_node() -> Node | None:
     return node
 
 
-def output_shape(node: Any, index: int) -> tuple[int, ...]:
-    """The shape of a forward output of `node`."""
-    return tuple(node._input_metadata[index].shape)
-
-
 def custom_function(node: Any) -> type[torch.autograd.Function] | None:
     """The `autograd.Function` that made `node`, or None for one of PyTorch's own ops."""
     return getattr(node, "_forward_cls", None)
@@ -133,3 +125,20 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory, for as long as that memory lives."""
     return int(tensor.untyped_storage()._cdata)
+
+
+def output_shapes(node: Any) -> list[tuple[int, ...]]:
+    """The shapes of the forward outputs of `node`."""
+    return [tuple(metadata.shape) for metadata in node._input_metadata]
+
+
+def see_through(function: Any) -> Callable[..., Any]:
+    """A `torch.nn.functional` function whose inner calls a `TorchFunctionMode` gets to see."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether another tensor holds the same storage."""
+    storage = tensor.untyped_storage()  # One reference; the tensor's is the second.
+    return bool(_C._storage_Use_Count(storage._cdata) > 2)

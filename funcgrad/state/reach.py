@@ -17,7 +17,10 @@ from torch import Tensor, nn
 _MAX_DEPTH = 6
 _MAX_ITEMS = 2048  # A longer container is data, not state.
 _MAX_LOOSE_BYTES = 2**26  # So is a larger tensor that belongs to no module.
-_LIBRARIES = {"torch", "numpy", "_pytest", "pytest", *sys.stdlib_module_names} - {"types", "argparse"}
+_LIBRARIES = {"funcgrad", "torch", "numpy", "_pytest", *sys.stdlib_module_names} - {
+    "types",
+    "argparse",
+}
 _ATOMS = {bool, int, float, str, bytes, type(None)}
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -48,7 +51,11 @@ def reach(model: nn.Module, *functions: object) -> Reach:
                 found.tensors.append(item)
         elif isinstance(item, nn.Module):
             found.modules.append(item)
-            owned = [*item.parameters(recurse=False), *item.buffers(recurse=False), *item.children()]
+            owned = [
+                *item.parameters(recurse=False),
+                *item.buffers(recurse=False),
+                *item.children(),
+            ]
             queue.extendleft((child, 0) for child in reversed(owned))
             queue.extend((v, 1) for k, v in vars(item).items() if k not in _MODULE_FIELDS)
         elif isinstance(item, GENERATORS):
@@ -92,8 +99,7 @@ def _captured(function: FunctionType) -> list[Any]:
             values.append(cell.cell_contents)
         except ValueError:  # The variable has no value yet.
             continue
-    module = function.__globals__.get("__name__")
-    if not _in_library(module) and not str(module).startswith("funcgrad."):
+    if not _in_library(function.__globals__.get("__name__")):
         names = _global_names(function.__code__)
         values += [function.__globals__[name] for name in names if name in function.__globals__]
     return values

@@ -25,6 +25,10 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
 def _is_users(path: str) -> bool:
     standard = path.startswith(_STDLIB) and "-packages" not in path
     return not (standard or path.startswith((_OURS, _TORCH, "<frozen")))
@@ -40,6 +44,13 @@ def _first_users(frames: Iterable[tuple[Any, int]]) -> str:
 def current_line() -> str:
     """`file.py:12` for the innermost frame outside PyTorch and funcgrad."""
     return _first_users(traceback.walk_stack(sys._getframe(1)))
+
+
+def calling_package() -> str:
+    """The top-level package of the innermost frame outside PyTorch and funcgrad."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    scope = next((f.f_globals for f in frames if _is_users(f.f_code.co_filename)), {})
+    return str(scope.get("__name__")).partition(".")[0]
 
 
 def failing_line(error: BaseException) -> str:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.state.preserve import uninterrupted
-from funcgrad.state.private import rebind_hooks, storage_key, swap_contents
+from funcgrad.state.private import rebind_hooks, storage_key, swap_contents, version
 from funcgrad.state.reach import Reach
 
 Convert = Callable[[Tensor], Tensor]
@@ -90,3 +90,29 @@ def _copies(tensors: Sequence[Tensor], convert: Convert) -> dict[int, Tensor]:
             view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
             copies[id(tensor)] = view.data
     return copies
+
+
+@contextmanager
+def backed_up(tensors: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
+    """Undo in-place writes after the block, and whenever the yielded function is called.
+
+    Unlike `stand_ins` this leaves the tensors in their graphs.
+    """
+    backups = [(t, t.data, t.detach().clone(), t.requires_grad) for t in tensors]
+    versions = [version(t) for t in tensors]
+
+    def undo(thorough: bool = False) -> None:
+        for i, (tensor, data, backup, requires_grad) in enumerate(backups):
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
+            tensor.requires_grad = requires_grad
+            # Writes through `.data` are not counted, so only a comparison finds them.
+            if version(tensor) != versions[i] or (thorough and not torch.equal(data, backup)):
+                data.copy_(backup)
+                versions[i] = version(tensor)
+
+    try:
+        yield undo
+    finally:
+        with uninterrupted():
+            undo(thorough=True)

@@ -1,0 +1,73 @@
+"""Joins the rows of several chunks, writing each chunk straight into its final place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from funcgrad.gradients.dense_rows import DenseRows
+from funcgrad.gradients.factored_rows import FactoredRows
+from funcgrad.gradients.factors import Term
+from funcgrad.gradients.rows import Rows, expand, new_rows
+from funcgrad.state.memory import allocate, require_room
+
+Samples = range | list[int]
+
+
+class Collector:
+    def __init__(self, params: Mapping[str, Tensor], n: int) -> None:
+        self._params, self._n = params, n
+        self.rows: dict[str, Rows] = {}
+        self._filled: list[int] = []
+
+    def add(self, samples: Samples, chunk: Mapping[str, Rows]) -> None:
+        if len(samples) == self._n:
+            self.rows = dict(chunk)
+            return
+        if not self.rows:
+            size = sum(rows.nbytes for rows in chunk.values()) * self._n // len(samples)
+            require_room_for_result(size, self._params, self._n)
+            self.rows = {name: self._empty_like(name, rows) for name, rows in chunk.items()}
+        for name, rows in chunk.items():
+            self._put(name, samples, rows)
+        self._filled += samples
+
+    def _empty_like(self, name: str, rows: Rows) -> Rows:
+        if isinstance(rows, DenseRows):
+            return DenseRows(new_rows(self._n, rows))
+        terms = [
+            Term(kind, *(allocate((self._n, *t.shape[1:]), t.dtype, t.device) for t in factors))
+            for kind, *factors in rows.terms
+        ]
+        return FactoredRows(terms, self._n, self._params[name])
+
+    def _put(self, name: str, samples: Samples, rows: Rows) -> None:
+        where = slice(samples.start, samples.stop) if isinstance(samples, range) else samples
+        whole = self.rows[name]
+        if isinstance(whole, FactoredRows):
+            if isinstance(rows, FactoredRows) and _layout(whole) == _layout(rows):
+                for mine, theirs in zip(whole.terms, rows.terms, strict=True):
+                    mine.left[where], mine.right[where] = theirs.left, theirs.right
+                return
+            # These samples took another path through the model.
+            dense = new_rows(self._n, whole)
+            filled = torch.tensor(self._filled, dtype=torch.long, device=dense.device)
+            if self._filled:
+                dense[filled] = expand(whole.select(filled))
+            whole = self.rows[name] = DenseRows(dense)
+        if isinstance(where, slice):
+            rows.write(whole.rows[where])
+        else:
+            whole.rows[where] = expand(rows)
+
+
+def require_room_for_result(size: int, params: Mapping[str, Tensor], n: int) -> None:
+    device = next(iter(params.values())).device
+    instead = "Select parameters with params=, ask for fewer rows, or use funcgrad.scan."
+    require_room(size, device, f"{n} rows of these parameters", instead)
+
+
+def _layout(rows: FactoredRows) -> list[object]:
+    return [(t.kind, t.left.shape[1:], t.right.shape[1:]) for t in rows.terms]

@@ -1,0 +1,245 @@
+"""One weight's rows, held as factors. Norms, inner products and sums never form all the rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcgrad.gradients.dense_rows import (
+    BLOCK,
+    DenseRows,
+    at_least_single,
+    careful_gram,
+    out_of_range,
+    quick_gram,
+)
+from funcgrad.gradients.factors import Lookup, Term
+from funcgrad.state.batch import spans
+from funcgrad.state.memory import widest
+
+# A squared norm that is this much smaller than its terms has lost too many digits to cancellation.
+_CANCELLED = 2.0**-7
+
+
+class _Product(NamedTuple):
+    """Factors `[n, groups, T, A]` and `[n, groups, T, B]`. A lookup's left holds indices, A = 1."""
+
+    left: Tensor
+    right: Tensor
+
+    @property
+    def is_lookup(self) -> bool:
+        return not self.left.is_floating_point()
+
+    def pooled(self) -> _Product:
+        """All samples' positions as those of one sample."""
+        return _Product(*(t.transpose(0, 1).flatten(1, 2)[None] for t in self))
+
+
+def _pair_products(a: _Product, b: _Product) -> Tensor:
+    """`[n, groups, T_a, T_b]`: the inner product of what two positions add to the gradient."""
+    if a.is_lookup and b.is_lookup:
+        left = a.left == b.left.mT
+    elif a.is_lookup:
+        return _pair_products(b, a).mT
+    elif b.is_lookup:
+        left = a.left.gather(3, b.left.mT.expand(*a.left.shape[:3], -1))
+    else:
+        left = a.left @ b.left.mT
+    return (a.right @ b.right.mT).mul_(left)
+
+
+class FactoredRows:
+    """The sum of `terms`, which all have the same number of groups. No terms means zeros."""
+
+    def __init__(self, terms: Sequence[Term], n: int, like: Tensor) -> None:
+        self.terms, self.n = list(terms), n
+        self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
+        self._groups = terms[0].groups if terms else 1
+        self._size = like.numel()
+        self._b = math.prod(self.shape[1:])
+        self._a = (self.shape[0] if self.shape else 1) // self._groups
+        self._positions = sum(term.positions for term in terms)
+        self._work = at_least_single(self.dtype)
+        self._like = like.new_empty(()).expand(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(term.left.nbytes + term.right.nbytes for term in self.terms)
+
+    def select(self, samples: slice | Tensor) -> FactoredRows:
+        n = len(range(self.n)[samples]) if isinstance(samples, slice) else len(samples)
+        return FactoredRows([term.select(samples) for term in self.terms], n, self._like)
+
+    def _products(self, dtype: torch.dtype) -> list[_Product]:
+        """At most one matrix product and then one lookup: uses of a kind only add positions."""
+        products = []
+        for lookups in (False, True):
+            pairs = [t.matrices() for t in self.terms if isinstance(t.kind, Lookup) == lookups]
+            if pairs:
+                left, right = (torch.cat(p, 2) if p[1:] else p[0] for p in zip(*pairs, strict=True))
+                products.append(
+                    _Product(left[..., None] if lookups else left.to(dtype), right.to(dtype))
+                )
+        return products
+
+    def _pieces(self, per_sample: int = 0) -> Iterator[tuple[slice, FactoredRows]]:
+        """A few samples at a time, so that unfolded factors and temporaries stay in the cache."""
+        unfolded = self._groups * self._positions * self._b
+        step = max(1, 2 * BLOCK // max(1, unfolded, per_sample))
+        if step >= self.n:
+            yield slice(None), self
+            return
+        for span in spans(self.n, step):
+            samples = slice(span.start, span.stop)
+            yield samples, self.select(samples)
+
+    def _fill(self, out: Tensor, products: list[_Product], first: int = 0) -> None:
+        """Write rows `first:` of each group's matrix into `out`, `[n, groups, rows, B]`."""
+        count = out.shape[2]
+        if not products or products[0].is_lookup:
+            out.zero_()
+        for product in products:
+            left, right = product
+            if product.is_lookup:
+                local = left[:, 0, :, 0] - first
+                sample, position = ((local >= 0) & (local < count)).nonzero(as_tuple=True)
+                index = sample * count + local[sample, position]
+                out.view(-1, self._b).index_add_(0, index, right[sample, 0, position])
+            elif left.shape[2] == 1:
+                torch.mul(left[..., first : first + count].mT, right, out=out)
+            else:
+                left = left[..., first : first + count].mT
+                torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out=out.flatten(0, 1))
+
+    def write(self, out: Tensor) -> None:
+        """Write all rows into `out`, `[n, *shape]`."""
+        if not self.terms:
+            out.zero_()
+            return
+        direct = out.is_contiguous() and out.dtype == self._work
+        for samples, piece in self._pieces(0 if direct else self._size):
+            target = out[samples] if direct else out.new_empty(out[samples].shape, dtype=self._work)
+            self._fill(
+                target.view(piece.n, self._groups, self._a, self._b), piece._products(self._work)
+            )
+            if not direct:
+                out[samples] = target
+
+    def blocks(self) -> Iterator[tuple[int, Tensor]]:
+        """All rows, a few flattened entries at a time: the first entry's index, and `[n, k]`."""
+        if not self._size:
+            return
+        products = self._products(self._work)
+        for group in range(self._groups):
+            mine = [_Product(*(t[:, group : group + 1] for t in product)) for product in products]
+            for span in spans(self._a, max(16, 2 * BLOCK // (self.n * self._b))):
+                block = torch.empty(
+                    self.n, 1, len(span), self._b, dtype=self._work, device=self.device
+                )
+                self._fill(block, mine, span.start)
+                yield (group * self._a + span.start) * self._b, block.flatten(1).to(self.dtype)
+
+    def _formed(self) -> DenseRows:
+        rows = torch.empty(self.n, *self.shape, dtype=self._work, device=self.device)
+        self.write(rows)
+        return DenseRows(rows)
+
+    def _pair_cost(self) -> int:
+        """Multiplications for one pair of positions."""
+        only_lookups = all(isinstance(term.kind, Lookup) for term in self.terms)
+        return self._b + (0 if only_lookups else self._a)
+
+    def _doubtful(self, squares: Tensor, scale: Tensor) -> Tensor:
+        """The samples whose squared norm the factors cannot give accurately."""
+        doubtful = out_of_range(squares, self._work) | (squares < _CANCELLED * scale)
+        samples = doubtful.nonzero().flatten()
+        if not len(samples):
+            return samples
+        live = torch.zeros_like(samples, dtype=torch.bool)
+        for kind, left, right in self.select(samples).terms:
+            live |= right.flatten(1).any(1) & (isinstance(kind, Lookup) or left.flatten(1).any(1))
+        return samples[live | ~squares[samples].isfinite()]
+
+    def squared_norms(self) -> Tensor:
+        squares = torch.zeros(self.n, dtype=widest(self.device), device=self.device)
+        if not self.terms:
+            return squares
+        if self._positions * self._pair_cost() > self._a * self._b:
+            for samples, piece in self._pieces(self._size):
+                squares[samples] = piece._formed().squared_norms()
+            return squares
+        scale = torch.zeros_like(squares)
+        for samples, piece in self._pieces(self._groups * self._positions**2):
+            products = piece._products(self._work)
+            for i, a in enumerate(products):
+                own = _pair_products(a, a)
+                scale[samples] += own.diagonal(dim1=2, dim2=3).sum((1, 2))
+                squares[samples] += own.sum((1, 2, 3))
+                for b in products[:i]:
+                    squares[samples] += 2 * _pair_products(a, b).sum((1, 2, 3))
+        for sample in self._doubtful(squares, scale).tolist():
+            squares[sample] = self.select(slice(sample, sample + 1))._formed().squared_norms()[0]
+        return squares
+
+    def gram(self) -> Tensor:
+        n, t = self.n, self._positions
+        gram = torch.zeros(n, n, dtype=widest(self.device), device=self.device)
+        if not self.terms:
+            return gram
+        if n * t * t * self._pair_cost() > 2 * (n + t) * self._a * self._b:
+            gram = quick_gram(self.blocks(), n, self.device)
+            scale = torch.zeros_like(gram[0])
+        else:
+            scale = self._add_gram_of_factors(gram)
+        if len(self._doubtful(gram.diagonal(), scale)):
+            return careful_gram(self.blocks(), n, self.device)
+        return gram
+
+    def _add_gram_of_factors(self, gram: Tensor) -> Tensor:
+        """Fill `gram` tile by tile. Returns the size of the terms of each squared norm."""
+        step = max(1, math.isqrt(BLOCK // self._groups) // max(1, self._positions))
+        tiles = [slice(span.start, span.stop) for span in spans(self.n, step)]
+        pooled = [[p.pooled() for p in self.select(tile)._products(self._work)] for tile in tiles]
+        scale = torch.zeros_like(gram[0])
+        for i, rows in enumerate(tiles):
+            for j, columns in enumerate(tiles[: i + 1]):
+                tile = gram[rows, columns]
+                for a in pooled[i]:
+                    for b in pooled[j]:
+                        pairs = _pair_products(a, b)[0]
+                        if a is b:
+                            scale[rows] += (
+                                pairs.diagonal(dim1=1, dim2=2).sum(0).view(len(tile), -1).sum(1)
+                            )
+                        split = pairs.unflatten(2, (tile.shape[1], -1)).sum(3)
+                        tile += split.unflatten(1, (len(tile), -1)).sum((0, 2))
+                if i != j:
+                    gram[columns, rows] = tile.T
+        return scale
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        total = torch.zeros(self._groups, self._a, self._b, dtype=self._work, device=self.device)
+        weights = weights.to(self.device, self._work)
+        for samples, piece in self._pieces():
+            for product in piece._products(self._work):
+                weighted = product.right * weights[samples, None, None, None]
+                left, right = _Product(product.left, weighted).pooled()
+                if product.is_lookup:
+                    total[0].index_add_(0, left.flatten(), right[0, 0])
+                else:
+                    total.baddbmm_(left[0].mT, right[0])
+        return total.view(self.shape).to(self.dtype)
+
+    def wide_moments(self) -> tuple[Tensor, Tensor] | None:
+        """The rows' sum and sum of squares in float64, where two matrix products give them."""
+        if self._positions != 1 or self._groups != 1 or isinstance(self.terms[0].kind, Lookup):
+            return None
+        left, right = (t[:, 0, 0] for t in self._products(widest(self.device))[0])
+        return (left.T @ right).view(self.shape), (left.square().T @ right.square()).view(
+            self.shape
+        )

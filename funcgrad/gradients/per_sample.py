@@ -1,0 +1,139 @@
+"""The gradient of each sample's loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.gradients.backward_pass import gradient_of, write_row
+from funcgrad.gradients.dense_rows import DenseRows
+from funcgrad.gradients.engine import check_options, first_that_works
+from funcgrad.gradients.ordinary import dense_result, ordinary_runs
+from funcgrad.gradients.result import Gradients
+from funcgrad.gradients.rows import Rows
+from funcgrad.gradients.sample_vmap import VectorizedPass
+from funcgrad.state.arguments import LossFn, Names, require_function, trainable
+from funcgrad.state.batch import count_samples, private_copy, take
+from funcgrad.state.lazy import initialise_lazy
+from funcgrad.state.losses import LossError, constant_loss, total_loss
+from funcgrad.state.preserve import Saved, preserved
+from funcgrad.state.private import BatchNorm
+from funcgrad.state.randomness import RandomState
+from funcgrad.state.reach import reach
+from funcgrad.state.source import module_label
+
+
+def per_sample_grads(
+    model: nn.Module,
+    loss_fn: LossFn,
+    batch: Any,
+    *,
+    params: Names = None,
+    chunk_size: int | None = None,
+    engine: str = "auto",
+) -> Gradients:
+    """Row i is the gradient of `loss_fn(model, sample_i)`, with sample i as a batch of one.
+
+    If `loss_fn` returns several losses they are added. `params` selects parameters by name or
+    glob. `chunk_size` bounds how many samples run at once; by default a memory budget does.
+    `engine="auto"` vectorizes where that is right, and otherwise loops and warns once. BatchNorm
+    in training mode is refused, because its samples have no gradients of their own.
+
+    >>> model = nn.Linear(3, 1)
+    >>> grads = per_sample_grads(model, lambda m, x: m(x).sum(), torch.ones(5, 3))
+    >>> grads["weight"].shape, grads.norms().tolist()
+    (torch.Size([5, 1, 3]), [2.0, 2.0, 2.0, 2.0, 2.0])
+    """
+    with sample_session(model, loss_fn, batch, params, chunk_size, engine) as compute:
+        return compute(batch)
+
+
+@contextmanager
+def sample_session(
+    model: nn.Module,
+    loss_fn: LossFn,
+    first: Any,
+    params: Names,
+    chunk_size: int | None,
+    engine: str,
+) -> Iterator[partial[Gradients]]:
+    """Yields a function from a batch to its rows. Random numbers run on from batch to batch."""
+    require_function("loss_fn", loss_fn)
+    chunk_size = check_options(engine, chunk_size)
+    initialise_lazy(model, lambda: loss_fn(model, private_copy(first)))
+    selected = trainable(model, params)
+    with _refusing_batch_statistics(model), preserved(reach(model, loss_fn)) as saved:
+        yield partial(_rows, model, loss_fn, selected, chunk_size, engine, saved)
+
+
+def _rows(
+    model: nn.Module,
+    loss_fn: LossFn,
+    params: Mapping[str, Tensor],
+    chunk_size: int | None,
+    engine: str,
+    saved: Saved,
+    batch: Any,
+) -> Gradients:
+    n = count_samples(batch)
+    random_state = RandomState(saved.found.generators)
+
+    def loop() -> tuple[dict[str, Rows], Tensor]:
+        random_state.restore()
+        # For engine="vmap" one sample is enough to tell the user's errors from the engine's.
+        return _loop(model, loss_fn, params, saved, batch, n, 1 if engine == "vmap" else n)
+
+    def vectorized() -> tuple[dict[str, Rows], Tensor]:
+        return VectorizedPass(model, loss_fn, params, saved).run(batch, n, chunk_size)
+
+    engines = {"vmap": vectorized, "loop": loop}
+    (rows, losses), ran = first_that_works(engines, engine, model, "per_sample_grads")
+    return Gradients(rows, tuple(range(n)), losses, ran, part="sample")
+
+
+def _loop(
+    model: nn.Module,
+    loss_fn: LossFn,
+    params: Mapping[str, Tensor],
+    saved: Saved,
+    batch: Any,
+    n: int,
+    count: int,
+) -> tuple[dict[str, Rows], Tensor]:
+    rows, losses, connected = dense_result(params, count), [], False
+    with ordinary_runs(saved) as run:
+        for i in range(count):
+            with run():
+                loss = total_loss(loss_fn(model, private_copy(take(batch, n, range(i, i + 1)))))
+                gradient: list[Tensor | None] = [None] * len(params)
+                if loss.requires_grad:  # A branch may give one sample a constant loss.
+                    gradient = gradient_of(loss, list(params.values()), saved.found.tensors)
+                    connected = connected or any(g is not None for g in gradient)
+                write_row(rows.values(), i, gradient)
+                losses.append(loss.detach().clone())
+    if not connected:
+        raise constant_loss()
+    return {name: DenseRows(tensor) for name, tensor in rows.items()}, torch.stack(losses)
+
+
+@contextmanager
+def _refusing_batch_statistics(model: nn.Module) -> Iterator[None]:
+    def refuse(name: str, module: nn.Module, *_: Any) -> None:
+        if not module.training:  # The loss may switch the mode itself.
+            return
+        raise LossError(
+            f"{module_label(name, module)} is BatchNorm in training mode: it mixes the samples, so "
+            "a sample has no gradient of its own. Call model.eval() to use the running statistics, "
+            'or use per_loss_grads with reduction="none" for the rows of the real batch.'
+        )
+
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if isinstance(module, BatchNorm):
+                stack.enter_context(module.register_forward_pre_hook(partial(refuse, name)))
+        yield

@@ -1,0 +1,85 @@
+"""What can be done with one parameter's rows in either form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from funcgrad.gradients.dense_rows import DenseRows, at_least_single
+from funcgrad.gradients.factored_rows import FactoredRows
+from funcgrad.gradients.factors import Term
+from funcgrad.state.memory import allocate, require_room, widest
+from funcgrad.state.private import gradient_hooks
+
+Rows = DenseRows | FactoredRows
+
+WITHOUT_ROWS = (
+    "Use .norms(), .gram() or .sum(weights=...), which form no rows; select parameters with "
+    "params=; pass fewer samples; or use funcgrad.scan for a whole data set."
+)
+
+
+def new_rows(n: int, like: Tensor | Rows) -> Tensor:
+    """Uninitialised memory for `n` rows of a parameter."""
+    shape = (n, *like.shape)
+    what = f"{n} rows of shape {tuple(like.shape)}"
+    require_room(math.prod(shape) * like.dtype.itemsize, like.device, what, WITHOUT_ROWS)
+    return allocate(shape, like.dtype, like.device)
+
+
+def expand(rows: Rows) -> Tensor:
+    if isinstance(rows, DenseRows):
+        return rows.rows
+    out = new_rows(rows.n, rows)
+    rows.write(out)
+    return out
+
+
+def smaller_form(parameter: Tensor, n: int, dense: Tensor | None, terms: Sequence[Term]) -> Rows:
+    """The rows of `dense` plus `terms`, after the parameter's own hooks."""
+    hooks = list(gradient_hooks(parameter).values())
+    factored = FactoredRows(terms if len({t.groups for t in terms}) == 1 else [], n, parameter)
+    if dense is None and len(factored.terms) == len(terms):
+        if not terms or (not hooks and factored.nbytes < n * parameter.nbytes):
+            return factored
+        rows = expand(factored)
+    else:
+        rows = expand(FactoredRows([], n, parameter)) if dense is None else dense
+        for term in terms:
+            rows = expand(FactoredRows([term], n, parameter)).add_(rows)
+    for hook in hooks:
+        rows = torch.stack([_hooked(hook, row.clone()) for row in rows])
+    return DenseRows(rows.resolve_conj().contiguous())
+
+
+def _hooked(hook: Callable[[Tensor], Tensor | None], row: Tensor) -> Tensor:
+    result = hook(row)
+    return row if result is None else result
+
+
+def mean_and_scatter(rows: Rows) -> tuple[Tensor, Tensor]:
+    """Each entry's mean, and its sum of squared deviations, in the widest dtype."""
+    wide = widest(rows.device)
+    # Subtracting the squared mean cancels, so that short cut needs digits to spare.
+    spare = torch.finfo(wide).eps < torch.finfo(rows.dtype).eps
+    if spare and isinstance(rows, FactoredRows) and (moments := rows.wide_moments()):
+        mean = moments[0].div_(rows.n)
+        return mean, moments[1].addcmul_(mean, mean, value=-rows.n).clamp_min_(0)
+    size = math.prod(rows.shape)
+    mean = torch.empty(size, dtype=torch.promote_types(wide, rows.dtype), device=rows.device)
+    scatter = torch.empty(size, dtype=wide, device=rows.device)
+    for start, block in rows.blocks():
+        entries = slice(start, start + block.shape[1])
+        block = block.to(mean.dtype, copy=True)
+        mean[entries] = block.mean(0)
+        block -= mean[entries]
+        scatter[entries] = (block.abs() if block.is_complex() else block).square_().sum(0)
+    return mean.view(rows.shape), scatter.view(rows.shape)
+
+
+def figure_dtype(rows: Rows) -> torch.dtype:
+    """The dtype of norms and variances: half precision is too narrow for squares."""
+    return at_least_single(rows.dtype.to_real())

@@ -1,0 +1,54 @@
+"""Gives a replay the random numbers of the working run, which most ops draw by dtype."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad.state.private import TorchDispatchMode, op_name
+
+RANDOM_OPS = frozenset(
+    "rand rand_like randn randn_like randint randint_like randperm random_ uniform_ normal normal_ "
+    "bernoulli bernoulli_ exponential_ cauchy_ log_normal_ geometric_ multinomial poisson binomial "
+    "_standard_gamma _sample_dirichlet native_dropout".split()
+)
+
+
+class NeedsDraws(BaseException):
+    """The replay met an op that would draw other numbers in float64."""
+
+
+def drawn(func: Any, result: Any) -> Tensor:
+    """The random part of an op's result."""
+    draw: Tensor = result[1] if op_name(func) == "native_dropout" else result
+    return draw
+
+
+def with_draw(func: Any, args: Any, result: Any, draw: Tensor) -> Any:
+    """An op's result, had it drawn `draw`."""
+    drawn(func, result).copy_(draw)
+    if op_name(func) == "native_dropout" and args[1] < 1 and args[2] is not False:
+        torch.mul(args[0], result[1], out=result[0]).div_(1 - args[1])
+    return result
+
+
+def is_portable(func: Any, args: Any) -> bool:
+    """Whether the op draws the same numbers in every dtype: dropout on the CPU, and shuffling."""
+    if func is torch.ops.aten.bernoulli_.float:
+        return bool(args[0].is_cpu)
+    return op_name(func) == "randperm"
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws: deque[Tensor] = deque()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if op_name(func) in RANDOM_OPS:
+            self.draws.append(drawn(func, result).clone())
+        return result

@@ -1,0 +1,98 @@
+"""Norms, distances and small summaries of gradients, where None counts as zeros."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from funcgrad.state.memory import widest
+from funcgrad.summation.formats import as_real
+
+Grads = Mapping[str, Tensor | None]
+
+_BLOCK = 2**17
+_SKETCH = 1021  # A prime, so that no common row length lines up with it.
+
+
+def unit_roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return as_real(tensor.detach().to_dense()).reshape(-1)
+
+
+def distance(a: Tensor | None, b: Tensor | None = None) -> float:
+    """The L2 norm of `a - b` in float64, a block at a time so that nothing large is allocated."""
+    if a is None:
+        return 0.0 if b is None else distance(b)
+    x, y = flat(a), None if b is None else flat(b)
+    if not len(x):
+        return 0.0
+    if widest(x.device) != torch.float64 or (y is not None and y.device != x.device):
+        x, y = x.cpu(), None if y is None else y.cpu()
+    step = _BLOCK if x.is_cpu else 2**24
+
+    def blocks() -> Iterable[Tensor]:
+        for start in range(0, len(x), step):
+            block = x[start : start + step].double()
+            yield block if y is None else block - y[start : start + step].double()
+
+    square = float(torch.stack([block @ block for block in blocks()]).sum())
+    narrow = x.dtype != torch.float64 and (y is None or y.dtype != torch.float64)
+    if 1e-280 < square < math.inf or narrow:
+        return math.sqrt(square)
+    peak = float(torch.stack([block.abs().max() for block in blocks()]).max())
+    if not 0 < peak < math.inf:
+        return peak
+    return peak * math.sqrt(sum(float((block / peak).square().sum()) for block in blocks()))
+
+
+def combined(norms: Iterable[float]) -> float:
+    """The norm of a whole from the norms of its parts."""
+    return math.hypot(*norms)
+
+
+def ratio(a: float, b: float) -> float:
+    if b:
+        return a / b
+    return math.inf if a else 0.0
+
+
+def sketch(tensor: Tensor | None, like: Tensor | None = None) -> Tensor:
+    """At most 1021 float64 numbers on the CPU: a linear map that about keeps norms.
+
+    Every entry counts, so sums, differences and fits of sketches stand for those of the tensors.
+    `like` gives the size when `tensor` is None.
+    """
+    if tensor is None:
+        assert like is not None
+        size = like.numel() * (2 if like.is_complex() else 1)
+        return torch.zeros(min(size, _SKETCH), dtype=torch.float64, device="cpu")
+    values = flat(tensor)
+    values = values if widest(values.device) == torch.float64 else values.cpu()
+    if len(values) <= _SKETCH:
+        return values.to("cpu", torch.float64, copy=True)
+    height = len(values) // _SKETCH
+    rows, tail = values[: height * _SKETCH].view(height, -1), values[height * _SKETCH :]
+    signs = _signs(height).to(values.device)
+    total = torch.zeros(_SKETCH, dtype=torch.float64, device=values.device)
+    for start in range(0, height, 256):
+        total.addmv_(rows[start : start + 256].double().T, signs[start : start + 256])
+    total[: len(tail)] += tail
+    return total.cpu()
+
+
+@lru_cache(maxsize=64)
+def _signs(count: int) -> Tensor:
+    # A hash instead of a generator, whose draws an observer of random ops would see.
+    steps = torch.arange(1, count + 1, dtype=torch.float64, device="cpu")
+    return torch.sin(steps.square() * 12.9898).sign()
+
+
+def sketches(grads: Grads, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: sketch(grads.get(name), like) for name, like in params.items()}

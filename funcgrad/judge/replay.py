@@ -1,0 +1,158 @@
+"""Runs unmodified code entirely in a wider dtype.
+
+Wide parameters are not enough: models cast to float32 in their losses and norms, make constants in
+the default dtype, and capture narrow tensors. So every op's tensor and dtype arguments are widened.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcgrad.judge.draws import RANDOM_OPS, NeedsDraws, drawn, is_portable, with_draw
+from funcgrad.state.batch import tensors_in
+from funcgrad.state.memory import widest
+from funcgrad.state.preserve import eager, patched
+from funcgrad.state.private import TorchDispatchMode, op_name, storage_key, written_arguments
+from funcgrad.state.source import is_ours
+
+_aten = torch.ops.aten
+_finfo = torch.finfo
+_REAL = (torch.float16, torch.bfloat16, torch.float32)
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
+
+
+class Widening(TorchDispatchMode):
+    """`narrowest` and `leaked` tell afterwards what the working run's precision was."""
+
+    def __init__(self, dtype: torch.dtype, draws: deque[Tensor] | None = None) -> None:
+        super().__init__()
+        self.dtype, self._draws = dtype, draws
+        self._wider = {narrow: dtype for narrow in _REAL if narrow != dtype}
+        if dtype == torch.float64:
+            self._wider[torch.complex64] = torch.complex128
+        self._shadows: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
+        self.narrowest = dtype
+        self.leaked = False
+        """Whether values that were rounded outside the replay entered it."""
+
+    def wider(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype in self._wider and _finfo(dtype).eps > _finfo(self.narrowest).eps:
+            self.narrowest = dtype
+        return self._wider.get(dtype, dtype)
+
+    def _host(self, device: torch.device) -> torch.device:
+        return device if widest(device).itemsize >= self.dtype.itemsize else torch.device("cpu")
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A wide copy, on the CPU if the tensor's device has no such dtype."""
+        return tensor.to(self._host(tensor.device)).to(self.wider(tensor.dtype), copy=True)
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.dtype not in self._wider:
+                return value if value.is_cpu else value.to(self._host(value.device))
+            self.leaked = True
+            if value.layout == torch.strided:
+                shadow = self._shadows.get((storage_key(value), value.dtype))
+                if shadow is not None:
+                    return shadow[1].as_strided(value.shape, value.stride(), value.storage_offset())
+            return self.copy(value)
+        if isinstance(value, torch.dtype):
+            return self.wider(value)
+        if isinstance(value, torch.device):
+            return self._host(value)
+        return type(value)(map(self._widen, value)) if type(value) in (list, tuple) else value
+
+    def _shadow(self, tensor: Tensor) -> None:
+        """Send writes to a captured narrow tensor to a wide copy, and its later reads too."""
+        key = storage_key(tensor), tensor.dtype
+        if key not in self._shadows:
+            length = tensor.untyped_storage().nbytes() // tensor.element_size()
+            self._shadows[key] = tensor, self.copy(tensor.as_strided((length,), (1,), 0))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is _aten.lift_fresh.default:
+            return self._widen(args[0])
+        if func is _aten.view.dtype and args[0].dtype == self.dtype:
+            if args[1].itemsize < self.dtype.itemsize:
+                raise RuntimeError(f"the code reads a float's bits as {args[1]}")
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        written = tensors_in(written_arguments(func, args, kwargs))
+        narrow = [tensor for tensor in written if tensor.dtype in self._wider]
+        for tensor in narrow:
+            self._shadow(tensor)
+        result = self._run(func, self._widen(args), {k: self._widen(v) for k, v in kwargs.items()})
+        return narrow[0] if narrow and isinstance(result, Tensor) else result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = op_name(func)
+        # GradScaler's two kernels insist on float32 for the scale.
+        if name == "_amp_update_scale_":
+            return args[0]
+        if name == "_amp_foreach_non_finite_check_and_unscale_":
+            for grad in args[0]:
+                args[1].add_(~grad.isfinite().all()).clamp_(max=1)
+                grad.mul_(args[2])
+            return None
+        result = func(*args, **kwargs)
+        if name not in RANDOM_OPS:
+            return result
+        if self._draws is None:
+            if not is_portable(func, args):
+                raise NeedsDraws
+        elif self._draws and self._draws[0].shape == drawn(func, result).shape:
+            return with_draw(func, args, result, self._draws.popleft())
+        return result
+
+
+class _Constants(TorchFunctionMode):
+    """What is decided before dispatch: constructors' rounding, default epsilons, and autocast."""
+
+    def __init__(self, widening: Widening, epsilon: float | None) -> None:
+        super().__init__()
+        self._widening, self._epsilon = widening, epsilon
+        accelerator = torch.accelerator.current_accelerator()
+        self._devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        for device in self._devices:
+            if torch.is_autocast_enabled(device):
+                self._widening.wider(torch.get_autocast_dtype(device))
+        if func in _CONSTRUCTORS and kwargs.get("dtype") is not None:
+            kwargs["dtype"] = self._widening.wider(kwargs["dtype"])
+        elif func is F.rms_norm and kwargs.get("eps") is None:
+            kwargs["eps"] = self._epsilon
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def replaying(widening: Widening, working: torch.dtype) -> Iterator[None]:
+    """The caller restores the default dtype. `working` is the parameters' own dtype."""
+    narrow = working.to_real() != torch.float64
+    active = True
+
+    def finfo(dtype: torch.dtype | None = None) -> Any:
+        # An epsilon taken from the dtype is part of the mathematics, so it must not shrink.
+        theirs = active and narrow and not is_ours(sys._getframe(1).f_code.co_filename)
+        dtype = dtype or torch.get_default_dtype()
+        return _finfo(torch.float32 if theirs and dtype == torch.float64 else dtype)
+
+    torch.set_default_dtype(widening.dtype)
+    constants = _Constants(widening, _finfo(torch.float32).eps if narrow else None)
+    try:
+        with eager(), patched(torch, "finfo", finfo), constants, widening:
+            yield
+    finally:
+        active = False  # A module imported meanwhile may have kept the function.

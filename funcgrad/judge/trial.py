@@ -1,0 +1,122 @@
+"""Two routes on one model and batch, which can be run again and again from the same state."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.judge.draws import NeedsDraws, Recorder
+from funcgrad.judge.measure import unit_roundoff
+from funcgrad.judge.nudge import Nudge
+from funcgrad.judge.replay import Widening, replaying
+from funcgrad.state.arguments import Route
+from funcgrad.state.batch import private_copy, tensors_in
+from funcgrad.state.preserve import preserved
+from funcgrad.state.private import shares_memory
+from funcgrad.state.reach import reach
+from funcgrad.state.stand_ins import stand_ins
+
+SIDES = (0, 1)
+Context = Callable[[], AbstractContextManager[Any]]
+"""Makes an observer or an intervention, which is entered just around the route."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    grads: dict[str, Tensor | None]
+    unit: float
+    """Unit roundoff of the working run: of the parameters, or of all that a replay saw."""
+    leaked: bool
+    """Whether the route reads constants that were rounded beforehand."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: nn.Module
+    params: Mapping[str, Tensor]
+    routes: tuple[Route, Route]
+    batch: Any
+    names: tuple[str, str] = ("route A", "route B")
+    contexts: Sequence[Context] = ()
+    """Interventions that hold for every run."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The narrowest dtype among the parameters."""
+        return max((p.dtype for p in self.params.values()), key=unit_roundoff)
+
+    def run(
+        self,
+        side: int,
+        dtype: torch.dtype | None = None,
+        *contexts: Context,
+        nudge: Nudge | None = None,
+    ) -> Outcome:
+        """The route's gradients: as the user would get them, or replayed in `dtype`."""
+        try:
+            return self._run(side, dtype, [*self.contexts, *contexts], nudge, None)
+        except NeedsDraws:
+            pass
+        recorder = Recorder()
+        self._run(side, None, [lambda: recorder, *self.contexts], nudge, None)
+        return self._run(side, dtype, [*self.contexts, *contexts], nudge, recorder.draws)
+
+    def _run(
+        self,
+        side: int,
+        dtype: torch.dtype | None,
+        contexts: Sequence[Context],
+        nudge: Nudge | None,
+        draws: deque[Tensor] | None,
+    ) -> Outcome:
+        widening = None if dtype is None else Widening(dtype, draws)
+        with self.sandbox(widening, nudge) as batch:
+            with ExitStack() as stack:
+                for context in contexts:
+                    stack.enter_context(context())
+                self.routes[side](self.model, batch)
+            found = {name: p.grad for name, p in self.params.items()}
+            grads = {name: None if g is None else g.detach() for name, g in found.items()}
+            del found
+        for name, grad in grads.items():
+            if grad is not None:
+                grad = grad.to_dense()
+                # The route may keep its own buffer in `.grad`, and fill it again on the next run.
+                grads[name] = grad.clone() if shares_memory(grad) else grad
+        if widening is None:
+            return Outcome(grads, unit_roundoff(self.dtype), leaked=False)
+        return Outcome(grads, unit_roundoff(widening.narrowest), widening.leaked)
+
+    @contextmanager
+    def sandbox(
+        self, widening: Widening | None = None, nudge: Nudge | None = None
+    ) -> Iterator[Any]:
+        """Yields a copy of the batch, while the model holds copies and has no gradients."""
+        found, working = reach(self.model, *self.routes), self.dtype
+        convert = Tensor.clone if widening is None else widening.copy
+        if widening is not None:
+            known = {id(t) for t in (*self.model.parameters(), *tensors_in(self.batch))}
+            widening.leaked = any(
+                t.is_floating_point() and id(t) not in known for t in found.tensors
+            )
+
+        def own(tensor: Tensor) -> Tensor:
+            copy = convert(tensor.detach())
+            return (copy if nudge is None else nudge.apply_(copy)).requires_grad_(
+                tensor.requires_grad
+            )
+
+        with preserved(found), stand_ins(found, convert), ExitStack() as stack:
+            batch = private_copy(self.batch, own)
+            if nudge is not None:
+                for parameter in self.params.values():
+                    nudge.apply_(parameter)
+            if widening is not None:
+                stack.enter_context(replaying(widening, working))
+            yield batch

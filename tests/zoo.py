@@ -1,0 +1,407 @@
+"""Small models chosen to be awkward, with the engine that each should get."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.nn.utils import parametrizations, rnn
+from torch.utils.checkpoint import checkpoint
+
+N = 5
+
+
+@dataclass
+class Animal:
+    build: Callable
+    """Returns a model and an input. `model(input)` has the samples along dim 0."""
+    per_sample: str = "vmap"
+    per_loss: str = "vmap"
+    dtype: torch.dtype = torch.float64
+    unit: float = 2.0**-53
+
+
+ZOO = {}
+
+
+def animal(*engines, **options):
+    def register(build):
+        ZOO[build.__name__] = Animal(build, *engines, **options)
+        return build
+
+    return register
+
+
+def add(name, module, data, *engines, **options):
+    ZOO[name] = Animal(lambda: (module(), data()), *engines, **options)
+
+
+class Net(nn.Module):
+    """A model from a forward function and its parts."""
+
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.function = forward
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def normal(*shape):
+    return lambda: torch.randn(N, *shape)
+
+
+def tokens():
+    return torch.randint(6, (N, 4))
+
+
+def weight(*shape):
+    return nn.Parameter(torch.randn(shape))
+
+
+def pair(forward, width=12, **parts):
+    """Two layers, `a` and `b`, wide enough that their rows are held as factors."""
+    model = Net(forward, a=nn.Linear(width, width), b=nn.Linear(width, width), **parts)
+    return model, torch.randn(N, width)
+
+
+def add_pair(name, forward, *engines, **options):
+    ZOO[name] = Animal(lambda: pair(forward), *engines, **options)
+
+
+def chain(m, x):
+    return m.b(m.a(x).tanh())
+
+
+# Products.
+add_pair("mlp", chain)
+add_pair("called_twice", lambda m, x: m.a(m.a(x).tanh()) + m.b(x))
+add_pair("unused", lambda m, x: m.a(x))
+add_pair("dead_branch", lambda m, x: (m.b(x), m.a(x))[1])
+add_pair("weight_outside_module", lambda m, x: chain(m, x) * m.a.weight.sum())
+add_pair("transposed", lambda m, x: F.linear(m.a(x).tanh(), m.a.weight.t()) @ m.b.weight.T)
+add_pair("weight_on_the_left", lambda m, x: (m.a.weight @ m.b(x).T).T)
+add_pair("weight_times_weight", lambda m, x: x @ (m.a.weight @ m.b.weight))
+add_pair("addmm", lambda m, x: torch.addmm(m.a.bias, x, m.a.weight, beta=2) + m.b(x))
+add_pair("addmm_alpha", lambda m, x: torch.addmm(m.a.bias, x, m.b.weight, alpha=3))
+add_pair("einsum", lambda m, x: torch.einsum("ni,oi->no", m.b(x), m.a.weight))
+add_pair("shared_input", lambda m, x: m.a(m.b.bias) * x)
+add_pair("under_no_grad", lambda m, x: chain(m, x) - torch.no_grad()(m.a)(x))
+add_pair(
+    "reads_parameters", lambda m, x: chain(m, x) + sum(p.square().sum() for p in m.parameters())
+)
+add_pair("in_place", lambda m, x: m.b(m.a(x.mul_(2)[:, None]).relu_()).add_(1))
+add_pair("nested_transform", lambda m, x: torch.func.grad(lambda z: chain(m, z).square().sum())(x))
+add(
+    "sequence", lambda: nn.Sequential(nn.Linear(20, 30), nn.GELU(), nn.Linear(30, 2)), normal(3, 20)
+)
+add("bilinear", lambda: Net(lambda m, x: m.f(x, x), f=nn.Bilinear(3, 3, 2)), normal(3))
+add("scalar", lambda: Net(lambda m, x: m.s * x, s=weight()), normal(3))
+
+# Convolutions and norms.
+add("conv1d", lambda: nn.Conv1d(8, 8, 3, padding="same", dilation=2), normal(8, 4))
+add("conv2d", lambda: nn.Conv2d(8, 12, 3, 2, 1, groups=2, padding_mode="reflect"), normal(8, 4, 3))
+add("conv3d", lambda: nn.Conv3d(4, 6, 2, padding=1, padding_mode="circular"), normal(4, 2, 2, 2))
+add("depthwise", lambda: nn.Conv2d(4, 8, 3, groups=4), normal(4, 6, 6))
+add("conv_transpose", lambda: nn.ConvTranspose2d(2, 3, 3, 2), normal(2, 3, 3))
+for name, norm in {
+    "layer_norm": lambda: nn.LayerNorm(4),
+    "rms_norm": lambda: nn.RMSNorm(4),
+    "group_norm": lambda: nn.GroupNorm(2, 4),
+    "instance_norm": lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True),
+    "batch_norm_eval": lambda: nn.BatchNorm1d(4).eval(),
+    "prelu": lambda: nn.PReLU(4),
+}.items():
+    add(name, lambda norm=norm: nn.Sequential(nn.Conv1d(2, 4, 1), norm()), normal(2, 4))
+add("batch_norm", lambda: nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), normal(3), "refused")
+
+# Embeddings.
+add("embedding", lambda: nn.Embedding(30, 4), tokens)
+add("padding_idx", lambda: nn.Embedding(30, 4, padding_idx=2), tokens)
+add("sparse", lambda: nn.Embedding(30, 4, sparse=True), tokens)
+add("scale_grad_by_freq", lambda: nn.Embedding(30, 4, scale_grad_by_freq=True), tokens)
+add("max_norm", lambda: nn.Embedding(30, 4, max_norm=1.0), tokens, "loop", "batched")
+add("embedding_bag", lambda: nn.EmbeddingBag(30, 4, mode="mean", padding_idx=1), tokens)
+add("embedding_bag_max", lambda: nn.EmbeddingBag(30, 4, mode="max"), tokens)
+
+
+@animal()
+def tied_embedding():
+    def forward(m, x):
+        return m.head((m.words(x) + m.places(torch.arange(x.shape[1]))).tanh())
+
+    model = Net(forward, words=nn.Embedding(60, 40, 0), places=nn.Embedding(9, 40))
+    model.head = nn.Linear(40, 60, bias=False)
+    model.head.weight = model.words.weight
+    return model, tokens()
+
+
+# Recurrent layers and attention.
+for layer in (nn.LSTM, nn.GRU, nn.RNN):
+    for dtype, unit in ((torch.float64, 2.0**-53), (torch.float32, 2.0**-24)):
+        add(
+            f"{layer.__name__}_{dtype.itemsize}",
+            lambda layer=layer: Net(
+                lambda m, x: m.f(x)[0], f=layer(3, 4, 2, batch_first=True, bidirectional=True)
+            ),
+            normal(4, 3),
+            dtype=dtype,
+            unit=unit,
+        )
+add("lstm_cell", lambda: Net(lambda m, x: m.f(x, m.f(x))[0], f=nn.LSTMCell(3, 4)), normal(3))
+add("gru_cell", lambda: Net(lambda m, x: m.f(x, m.f(x)), f=nn.GRUCell(3, 4)), normal(3))
+add("rnn_cell", lambda: nn.RNNCell(3, 4), normal(3))
+
+
+@animal("loop", "batched")
+def packed():
+    def forward(m, x):
+        lengths = 1 + (x[:, :3, 0] > 0).sum(1)
+        return m.f(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))[1][0][0]
+
+    return Net(forward, f=nn.LSTM(3, 4)), torch.randn(N, 4, 3)
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 2)
+
+
+add("encoder", encoder, normal(3, 16))
+add("encoder_eval", lambda: encoder().eval(), normal(3, 16), dtype=torch.float32, unit=2.0**-24)
+add(
+    "cross_attention",
+    lambda: Net(
+        lambda m, x: m.f(x, x.sin(), x.cos())[0], f=nn.MultiheadAttention(8, 2, batch_first=True)
+    ),
+    normal(3, 8),
+)
+add_pair(
+    "sdpa",
+    lambda m, x: F.scaled_dot_product_attention(
+        *(t.view(-1, 2, 3, 2) for t in (m.a(x), m.b(x), x)), is_causal=True
+    ),
+)
+
+
+# Sharing, parametrizations and state.
+@animal()
+def registered_twice():
+    layer = nn.Linear(12, 12)
+    return nn.Sequential(layer, nn.Tanh(), layer), torch.randn(N, 12)
+
+
+@animal()
+def frozen():
+    model, x = pair(chain)
+    model.a.requires_grad_(False)
+    return model, x
+
+
+@animal()
+def weight_in_a_list():
+    model, x = pair(lambda m, x: m.b(x @ m.held[0]))
+    model.held = [model.a.weight]
+    return model, x
+
+
+@animal("loop", "batched")
+def cached_from_a_parameter():
+    model, x = pair(lambda m, x: m.b(x @ m.cached))
+    model.cached = model.a.weight * 2
+    return model, x
+
+
+@animal("loop", "batched")
+def clamps_its_weight():
+    def forward(m, x):
+        m.a.weight.data.clamp_(-0.1, 0.1)
+        return chain(m, x)
+
+    return pair(forward)
+
+
+@animal()
+def keeps_activations():
+    def forward(m, x):
+        m.last = m.a(x)
+        m.history.append(m.last)
+        m.calls += 1
+        return m.b(m.last)
+
+    model, x = pair(forward, history=[])
+    model.register_buffer("calls", torch.zeros(()))
+    return model, x
+
+
+add("weight_norm", lambda: parametrizations.weight_norm(nn.Linear(3, 4)), normal(3))
+add("old_weight_norm", lambda: nn.utils.weight_norm(nn.Linear(3, 4)), normal(3))
+add("spectral_norm", lambda: parametrizations.spectral_norm(nn.Linear(3, 4)), normal(3))
+add("old_spectral_norm", lambda: nn.utils.spectral_norm(nn.Linear(3, 4)), normal(3))
+add("orthogonal", lambda: parametrizations.orthogonal(nn.Linear(4, 4)), normal(4))
+add("compiled", lambda: torch.compile(nn.Linear(3, 4), backend="eager"), normal(3))
+add("scripted", lambda: torch.jit.script(nn.Linear(3, 4)), normal(3), "loop", "batched")
+add(
+    "complex",
+    lambda: Net(lambda m, x: m.f(x * (1 + 2j)).abs(), f=nn.Linear(3, 4, dtype=torch.complex128)),
+    normal(3),
+)
+
+
+# Hooks.
+@animal()
+def parameter_hook():
+    model, x = pair(chain)
+    model.a.weight.register_hook(lambda g: g.clamp(-0.05, 0.05))
+    return model, x
+
+
+@animal()
+def forward_hook():
+    model, x = pair(chain)
+    model.a.register_forward_hook(lambda module, args, out: out * 3)
+    return model, x
+
+
+@animal()
+def activation_hook():
+    def forward(m, x):
+        h = m.a(x)
+        h.register_hook(lambda g: -2 * g)
+        return m.b(h)
+
+    return pair(forward)
+
+
+@animal("loop", "batched")
+def backward_hook():
+    model, x = pair(chain)
+    model.b.register_full_backward_hook(lambda module, g_in, g_out: (g_in[0] * 2,))
+    return model, x
+
+
+# Hand-written backward passes and checkpoints.
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * g * ctx.saved_tensors[0] ** 2
+
+
+class OnceCube(Cube):
+    backward = staticmethod(once_differentiable(Cube.backward))
+
+
+class NumpyCube(Cube):
+    @staticmethod
+    def backward(ctx, g):
+        return torch.from_numpy(3 * g.numpy() * ctx.saved_tensors[0].detach().numpy() ** 2)
+
+
+class NewProduct(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, w):
+        return F.linear(x, w)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, g):
+        x, w = ctx.saved_tensors
+        return g @ w, 2 * g.T @ x
+
+
+add_pair("old_function", lambda m, x: m.b(Cube.apply(m.a(x))), "loop", "batched")
+add_pair("once_differentiable", lambda m, x: m.b(OnceCube.apply(m.a(x))), "loop", "batched")
+add_pair("numpy_backward", lambda m, x: m.b(NumpyCube.apply(m.a(x))), "loop", "loop")
+add_pair("new_function", lambda m, x: NewProduct.apply(m.a(x), m.b.weight))
+add_pair("checkpoint", lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "loop", "batched")
+add_pair("reentrant", lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "loop", "loop")
+
+
+@animal("loop", "batched")
+def gradient_penalty():
+    def forward(m, x):
+        h = m.a(x)
+        return torch.autograd.grad(m.b(h).tanh().sum(), h, create_graph=True)[0]
+
+    return pair(forward)
+
+
+@animal("loop", "batched")
+def input_gradient_penalty():
+    def forward(m, x):
+        x = x.detach().requires_grad_()
+        out = OnceCube.apply(m.b(x)).sum() + chain(m, x).sum()
+        return torch.autograd.grad(out, x, create_graph=True, materialize_grads=True)[0]
+
+    return pair(forward)
+
+
+# Values that steer the code.
+def written_into_zeros(m, x):
+    out = torch.zeros(len(x), 12)
+    out[:] = chain(m, x)
+    return out
+
+
+def caught_error(m, x):
+    try:
+        scale = x.sum().item()
+    except RuntimeError:
+        scale = 1.0
+    return chain(m, x) * scale
+
+
+def ctc(m, x):
+    scores = chain(m, x).view(-1, 4, 3).log_softmax(-1).transpose(0, 1)
+    lengths = torch.full((len(x),), 4)
+    return F.ctc_loss(scores, 1 + (x[:, :2] > 0), lengths, lengths // 2, reduction="none")
+
+
+add_pair("item", lambda m, x: chain(m, x) * x.sum().item(), "loop")
+add_pair("branch", lambda m, x: m.a(x) if x.sum() > 0 else m.b(x), "loop")
+add_pair("boolean_mask", lambda m, x: m.a(x) * m.b(x)[x > 0].sum(), "loop")
+add_pair("one_hot", lambda m, x: chain(m, x)[:, :1] * F.one_hot(x.argmax(1)).sum(1, True), "loop")
+add_pair("written_into_zeros", written_into_zeros, "loop")
+add_pair("caught_error", caught_error, "loop")
+add_pair("ctc", ctc)
+add_pair("python_random", lambda m, x: chain(m, x) * random.random(), "loop")
+for p in (1.0, 2.0, 3.0):
+    add(
+        f"cdist_{p:g}",
+        lambda p=p: Net(
+            lambda m, x: torch.cdist(m.f(x), m.w, p=p), f=nn.Linear(3, 3), w=weight(4, 3)
+        ),
+        normal(3),
+        per_loss="batched",
+    )
+
+
+def with_autocast(forward):
+    return lambda m, x: torch.autocast("cpu", torch.bfloat16)(forward)(m, x).float()
+
+
+HALF = {"dtype": torch.float32, "unit": 2.0**-8}
+add_pair("autocast", with_autocast(chain), **HALF)
+ZOO["autocast_layer_norm"] = Animal(
+    lambda: pair(with_autocast(lambda m, x: m.b(m.norm(m.a(x)))), norm=nn.LayerNorm(12)),
+    "loop",
+    "batched",
+    **HALF,
+)
+add_pair("bfloat16", chain, dtype=torch.bfloat16, unit=2.0**-8)
+add_pair("float16", chain, dtype=torch.float16, unit=2.0**-11)
