@@ -49,8 +49,10 @@ def table_text(table: Table) -> str:
     align = ["left"] + ["right"] * (len(table.headers) - 1)
     limit = WIDTH
     while True:
-        cells = [[_shorten(cell, limit) for cell in row] for row in rows]
-        text = tabulate(cells, table.headers, disable_numparse=True, colalign=rows and align)
+        cells = [[shorten(cell, limit) for cell in row] for row in rows]
+        text = tabulate(
+            cells, table.headers, disable_numparse=True, colalign=align if rows else None
+        )
         # The rule under the headers is as wide as the table, also with double-width characters.
         if len(text.splitlines()[1]) <= WIDTH or limit <= 12:
             break
@@ -63,7 +65,7 @@ def blocks_text(blocks: Sequence[str | Table]) -> str:
     return "\n\n".join(table_text(b) if isinstance(b, Table) else paragraph(b) for b in blocks)
 
 
-def _shorten(cell: str, limit: int) -> str:
+def shorten(cell: str, limit: int) -> str:
     if len(cell) <= limit:
         return cell
     head = (limit - 3) // 3

@@ -1,0 +1,127 @@
+"""Reports and tables as HTML: fragments for notebooks, and one self-contained page."""
+
+from __future__ import annotations
+
+import base64
+import html
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from funcgrad.report.data import Cause, Report
+from funcgrad.report.plots import plot_report
+from funcgrad.report.tables import Table, printable
+from funcgrad.report.text import gap_sentence, parameter_table, split_sentence, sum_table
+
+_NOTEBOOK_ROWS = 200
+# MathJax leaves these classes alone, so a name with dollar signs stays text in a notebook.
+_OPEN = '<div class="funcgrad tex2jax_ignore mathjax_ignore">'
+_STYLE = """<style>
+.funcgrad p, .funcgrad dd { overflow-wrap: anywhere }
+.funcgrad .rows { overflow-x: auto; margin: 1em 0 }
+.funcgrad table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+.funcgrad th, .funcgrad td {
+  padding: .25em .8em; text-align: right; white-space: nowrap; border-bottom: 1px solid #8884 }
+.funcgrad th:first-child, .funcgrad td:first-child {
+  text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 10em }
+.funcgrad .verdict { color: #fff; background: #b3261e; padding: .15em .5em; border-radius: .25em }
+.funcgrad .verdict.ok { background: #1b6e3c }
+.funcgrad dl { display: grid; grid-template-columns: 4em 1fr; gap: .2em .5em;
+  border-left: 3px solid #b3261e; padding-left: .8em }
+.funcgrad dt, .funcgrad dd { margin: 0; width: auto; float: none }
+.funcgrad dt { font-weight: bold }
+.funcgrad img { max-width: 100% }
+</style>"""
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>funcgrad: {verdict}</title>
+</head>
+<body style="font: 15px/1.5 sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em">
+{body}
+</body>
+</html>
+"""
+
+
+def blocks_html(blocks: Sequence[str | Table]) -> str:
+    """Paragraphs and tables as a fragment. All text is escaped."""
+    return _fragment([_table(b) if isinstance(b, Table) else _paragraph(b) for b in blocks])
+
+
+def report_html(report: Report) -> str:
+    return _fragment([*_findings(report), *_details(report, _NOTEBOOK_ROWS)])
+
+
+def report_page(report: Report) -> str:
+    parts = [*_findings(report), _picture(report), *_details(report, len(report.parameters))]
+    page = _PAGE.format(verdict=report.verdict.value, body=_fragment(parts))
+    # In ASCII, the page survives being written in any encoding.
+    return page.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _findings(report: Report) -> list[str]:
+    kind = "verdict ok" if report.ok else "verdict"
+    badge = f'<strong class="{kind}">{report.verdict.value.upper()}</strong>'
+    head = f"<p>{badge} {_escape(report.summary)}</p>"
+    return [head, _paragraph(gap_sentence(report)), *map(_cause, report.causes)]
+
+
+def _cause(cause: Cause) -> str:
+    lines = {"Cause": f"[{cause.code}] {cause.message}", "Where": cause.where, "Fix": cause.remedy}
+    items = [f"<dt>{label}</dt><dd>{_escape(text)}</dd>" for label, text in lines.items() if text]
+    return f"<dl>{''.join(items)}</dl>"
+
+
+def _details(report: Report, most: int) -> list[str]:
+    parts = []
+    if report.parameters:
+        table = parameter_table(report)
+        parts.append(_table(replace(table, rows=table.rows[: table.max_rows])))
+        if rest := table.rows[table.max_rows :]:
+            folded = _table(replace(table, rows=rest, max_rows=most))
+            parts.append(f"<details><summary>{len(rest)} more</summary>{folded}</details>")
+    if report.sums:
+        parts += [_table(sum_table(report)), _paragraph(split_sentence(report))]
+    notes = [_paragraph(f"Note: {note}") for note in report.notes]
+    return [*parts, *notes, _paragraph(f"Evidence: {report.evidence}")]
+
+
+def _picture(report: Report) -> str:
+    if not report.parameters and report.drift is None:
+        return ""
+    try:
+        figure = plot_report(report)
+    except ImportError as error:
+        return _paragraph(str(error))
+    with warnings.catch_warnings():
+        # The table below spells out a name for which the plot's font has no glyphs.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        data = base64.b64encode(figure._repr_png_()).decode()
+    return f'<img alt="The gaps against what rounding explains" src="data:image/png;base64,{data}">'
+
+
+def _table(table: Table) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{_escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    body = "\n".join(row(cells, "td") for cells in table.rows[: table.max_rows])
+    hidden = len(table.rows) - table.max_rows
+    return (
+        f'<div class="rows"><table><thead>{row(table.headers, "th")}</thead>\n'
+        f"<tbody>{body}</tbody></table></div>"
+    ) + (_paragraph(f"... {hidden} more") if hidden > 0 else "")
+
+
+def _fragment(parts: Sequence[str]) -> str:
+    return "\n".join([_OPEN, _STYLE, *filter(None, parts), "</div>"])
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{_escape(text)}</p>" if text else ""
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text))
