@@ -1,0 +1,96 @@
+"""The command's flags and help. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from funcgrad import __version__
+
+_STATUSES = "Exit status: 0 for identical or rounding, 1 for any other verdict, 2 for bad input."
+
+
+def new_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="funcgrad",
+        description="Say whether two PyTorch gradients differ by rounding or by a bug.",
+        epilog=_STATUSES,
+    )
+    parser.add_argument("--version", action="version", version=f"funcgrad {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser(
+        "check",
+        help="run the check that a Python file describes",
+        description="Run FILE.py and call its build(), which returns a dict with 'model', 'batch', "
+        "and either 'route_a' and 'route_b', which are compared, or 'loss_fn'.",
+        epilog=_STATUSES,
+    )
+    _add_check_arguments(check)
+    diff = commands.add_parser(
+        "diff",
+        help="judge two files of saved gradients",
+        description="Judge two files of gradients: .safetensors, .pt, .pth, .npz or .npy. Without "
+        "--replay, only identity, a constant factor, a missing gradient or a NaN can be shown.",
+        epilog=_STATUSES,
+    )
+    _add_diff_arguments(diff)
+    for command in (check, diff):
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+        command.add_argument(
+            "--html", type=_page, metavar="FILE", help="also write a self-contained page"
+        )
+    return parser
+
+
+def _add_check_arguments(check: argparse.ArgumentParser) -> None:
+    check.add_argument("file", type=Path, metavar="FILE.py", help="a file that defines build()")
+    question = check.add_mutually_exclusive_group()
+    question.add_argument(
+        "--over",
+        choices=("losses", "samples"),
+        help="check that the gradients of loss_fn's parts add up (default: losses)",
+    )
+    question.add_argument(
+        "--micro-batch-size",
+        type=_count,
+        metavar="N",
+        help="check that accumulating loss_fn over micro-batches of N gives the full gradient",
+    )
+    check.add_argument(
+        "--reduction",
+        choices=("mean", "sum"),
+        help="how loss_fn combines samples, with --micro-batch-size (default: mean)",
+    )
+
+
+def _add_diff_arguments(diff: argparse.ArgumentParser) -> None:
+    diff.add_argument("a", type=Path, metavar="A", help="the first set of gradients")
+    diff.add_argument("b", type=Path, metavar="B", help="the second set")
+    diff.add_argument(
+        "--replay",
+        type=Path,
+        nargs=2,
+        metavar=("A64", "B64"),
+        help="the same two computations in float64, as funcgrad.save_gradients writes them",
+    )
+    diff.add_argument(
+        "--autocast",
+        choices=("bfloat16", "float16"),
+        help="the dtype they were computed in, if that is narrower than the files show",
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _page(text: str) -> Path:
+    """Refuse a bad path before the check has taken its time, or an input has been overwritten."""
+    path = Path(text)
+    if path.suffix.lower() in (".py", ".safetensors", ".pt", ".pth", ".npz", ".npy"):
+        raise argparse.ArgumentTypeError(f"{text!r} looks like an input. Name an .html file")
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    return path
