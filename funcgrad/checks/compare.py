@@ -25,6 +25,7 @@ def compare(
     same weights, buffers and random state, with no gradients, and work on copies. A check that
     passes runs each route twice, once in float64; a failed one runs them more often to find causes.
 
+    >>> import torch
     >>> def whole(model, x):
     ...     model(x).mean().backward()
     >>> def halves(model, x):
@@ -45,10 +46,11 @@ def new_trial(
     batch: Any,
     params: Names,
     names: tuple[str, str] = ("route A", "route B"),
+    pieces: str = "",
 ) -> Trial:
     require_samples(batch)
     initialise_lazy(model, lambda: routes[0](model, private_copy(batch)))
-    return Trial(model, trainable(model, params), routes, batch, names)
+    return Trial(model, trainable(model, params), routes, batch, names, pieces)
 
 
 def examine(trial: Trial, observable: Trial | None = None) -> Report:

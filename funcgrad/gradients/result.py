@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,9 +13,14 @@ from torch import Tensor
 from funcgrad.gradients.engine import Engine
 from funcgrad.gradients.factored_rows import FactoredRows
 from funcgrad.gradients.rows import WITHOUT_ROWS, Rows, expand, figure_dtype, mean_and_scatter
+from funcgrad.report.html import blocks_html
+from funcgrad.report.plots import plot_gradients
 from funcgrad.report.tables import MAX_ROWS, Table, blocks_text, figure
 from funcgrad.state.memory import require_room, widest
 from funcgrad.summation.reduce import check_method, reduce_sum
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MAX_GRAM_ROWS = 256
 
@@ -192,6 +197,14 @@ class Gradients(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return blocks_text(self._blocks())
+
+    def _repr_html_(self) -> str:
+        return blocks_html(self._blocks())
+
+    def plot(self) -> Figure:
+        """A heat map of the cosines, and the norms by layer. Needs matplotlib."""
+        norms = {name: norm.cpu().numpy() for name, norm in self.parameter_norms().items()}
+        return plot_gradients(list(map(str, self._labels)), self.cosines().cpu().numpy(), norms)
 
 
 def rows_of(gradients: Gradients) -> Mapping[str, Rows]:

@@ -17,7 +17,7 @@ from funcgrad.state.private import physical, storage_key, transform_level
 from funcgrad.state.reach import Reach
 from funcgrad.state.source import current_line, describe_error
 
-_BACKWARDS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+BACKWARDS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
 _OPERATORS = {f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 
@@ -50,7 +50,7 @@ class StatelessMode(TorchFunctionMode):
     ) -> Any:
         args = self._swapped(args)
         kwargs = dict(zip(kwargs, self._swapped(kwargs.values()), strict=True)) if kwargs else {}
-        if func in _BACKWARDS and transform_level() == self._level:
+        if func in BACKWARDS and transform_level() == self._level:
             raise unsupported("the loss takes a gradient itself")
         if func in _EMBEDDINGS:
             if kwargs.get("max_norm") is not None:

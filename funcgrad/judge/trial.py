@@ -43,6 +43,8 @@ class Trial:
     routes: tuple[Route, Route]
     batch: Any
     names: tuple[str, str] = ("route A", "route B")
+    pieces: str = ""
+    """What route B's backward passes are, where that is known: "micro-batches", "ranks"."""
     contexts: Sequence[Context] = ()
     """Interventions that hold for every run."""
 

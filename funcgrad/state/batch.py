@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import hashlib
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
 from types import SimpleNamespace
@@ -65,6 +66,15 @@ def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, (tuple, list)):
         return [tensor for item in tree for tensor in tensors_in(item)]
     return []
+
+
+def fingerprint(tree: Any) -> bytes:
+    """A hash of the tensors' bits, by which processes can compare what they hold."""
+    digest = hashlib.sha256()
+    for tensor in tensors_in(tree):
+        values = tensor.detach().to_dense().resolve_conj().cpu().flatten().contiguous()
+        digest.update(values.view(torch.uint8).numpy().data if len(values) else b"")
+    return digest.digest()
 
 
 def _is_column(node: Any) -> bool:

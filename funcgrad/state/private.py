@@ -18,8 +18,12 @@ __all__ = ["BatchNorm", "TorchDispatchMode"]
 _C: Any = torch._C
 _functorch: Any = _C._functorch
 
-# Switches off every dispatch mode, so that an observer's own arithmetic is not observed.
-unobserved: Callable[[], Any] = _disable_current_modes
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Switch off every mode and autograd, so that an observer's own arithmetic is not observed."""
+    with _C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        yield
 
 
 def swap_contents(a: Tensor, b: Tensor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import os
 import sys
 import sysconfig
@@ -22,6 +23,7 @@ from funcgrad.state.private import next_sequence_number, running_node, sequence_
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_APPLY = torch.autograd.Function.apply.__code__
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -44,6 +46,14 @@ def _first_users(frames: Iterable[tuple[Any, int]]) -> str:
 def current_line() -> str:
     """`file.py:12` for the innermost frame outside PyTorch and funcgrad."""
     return _first_users(traceback.walk_stack(sys._getframe(1)))
+
+
+def _applying_line() -> str:
+    """Inside the forward of an `autograd.Function`, the line that applied it."""
+    if torch.is_grad_enabled():
+        return ""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return _first_users(itertools.dropwhile(lambda pair: pair[0].f_code is not _APPLY, frames))
 
 
 def calling_package() -> str:
@@ -98,7 +108,7 @@ class Place:
 
     def __str__(self) -> str:
         inside = {None: "", "": "the model"}.get(self.module, f"module '{self.module}'")
-        return ", ".join(filter(None, [inside, self.line]))
+        return " in ".join(filter(None, [self.line, inside]))
 
 
 class Locator:
@@ -129,16 +139,16 @@ class Locator:
         self.mark()
         del self._running[-1:]
 
-    def here(self) -> Place:
+    def here(self, line: str = "") -> Place:
         module, call = self._running[-1] if self._running else (None, 1)
-        return Place(module, call, current_line())
+        return Place(module, call, line or current_line())
 
     def mark(self) -> None:
         """Assign the nodes made since the last mark to the current place."""
         end = next_sequence_number()
         if not self._ends or end > self._ends[-1]:
             self._ends.append(end)
-            self._places.append(self.here())
+            self._places.append(self.here(_applying_line()))
 
     def mark_of(self, node: Node) -> int:
         return bisect.bisect_right(self._ends, sequence_number(node))

@@ -1,0 +1,179 @@
+"""Observes a route's backward calls: what each delivered, and what else touched `.grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcgrad.causes.terms import terms_of
+from funcgrad.gradients.stateless_mode import BACKWARDS, writes_in_place
+from funcgrad.judge.measure import sketch, sketches
+from funcgrad.state.batch import tensors_in
+from funcgrad.state.graph import leaves_of, nodes_of
+from funcgrad.state.private import custom_function, storage_key, transform_level, unobserved
+from funcgrad.state.source import Locator, called_function, current_line
+
+Sketches = dict[str, Tensor]
+
+_tensor: Any = Tensor
+DETACHES = {Tensor.detach, torch.detach, _tensor.data.__get__}
+_FREEZES = {Tensor.requires_grad_, _tensor.requires_grad.__set__}
+_EXPORTS = {Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.detach_}
+_LOOKS_AT_A_CUT = 8
+
+
+@dataclass
+class Pass:
+    """One call of `backward` or `autograd.grad`, or one term of its loss."""
+
+    line: str
+    delivered: Sketches
+    loss: float | None = None
+    arrived: bool = False
+
+
+@dataclass(frozen=True)
+class Edit:
+    line: str
+    function: str
+    passes_before: int
+
+
+@dataclass
+class Cut:
+    """A place where a tensor that requires grad gave rise to one that does not."""
+
+    how: str
+    line: str
+    upstream: set[str] = field(default_factory=set)
+    looks: int = 0
+
+
+class BackwardLog(TorchFunctionMode):
+    def __init__(self, params: Mapping[str, Tensor], locator: Locator, by_term: bool) -> None:
+        super().__init__()
+        self._params, self._locator, self._by_term = params, locator, by_term
+        self._names = {id(p): name for name, p in params.items()}
+        self._current: Pass | None = None
+        self.passes: list[Pass] = []
+        self.terms: list[Pass] = []
+        self.edits: list[Edit] = []
+        self.cuts: dict[tuple[str, str], Cut] = {}
+        self.functions: dict[type, str] = {}
+        """Each `autograd.Function` in the graphs, with the place of its first use."""
+        self.reached: set[str] = set()
+        self.opaque = False
+        """Whether some gradients came from a transform, which cannot be followed."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, parameter in self._params.items():
+                stack.enter_context(parameter.register_hook(partial(self._deliver, name)))
+            with self:
+                yield
+
+    def _deliver(self, name: str, grad: Tensor | None) -> None:
+        if self._current is not None and grad is not None:
+            with unobserved():
+                self._current.delivered[name] += sketch(grad)
+            self._current.arrived = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if transform_level():
+            self.opaque |= func in BACKWARDS
+        elif func in BACKWARDS:
+            return self._backward(func, args, kwargs)
+        elif args:
+            self._note_edit(func, args, kwargs)
+            self._note_cut(func, args)
+        result = func(*args, **kwargs)
+        self._locator.mark()
+        return result
+
+    def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.opaque |= bool(kwargs.get("is_grads_batched"))
+        if kwargs.get("is_grads_batched") or (
+            func is torch.autograd.grad and kwargs.get("create_graph")
+        ):
+            return func(*args, **kwargs)
+        self._locator.mark()
+        roots = tensors_in(args[0])
+        given = kwargs.get("gradient", kwargs.get("grad_tensors", kwargs.get("grad_outputs")))
+        nodes = nodes_of(*roots)
+        self.reached.update(self._names[i] for i in leaves_of(nodes) if i in self._names)
+        for node in reversed(nodes):
+            if function := custom_function(node):
+                self.functions.setdefault(function, str(self._locator.place_of(node)))
+        with unobserved():
+            this = Pass(
+                current_line(), sketches({}, self._params), _value(roots, tensors_in(given))
+            )
+        if self._by_term and len(roots) == 1 and given is None:
+            for node, grads in terms_of(roots[0], self._params):
+                with unobserved():
+                    where = f"{node.name().split('Backward')[0]} at {self._locator.place_of(node)}"
+                    self.terms.append(Pass(where, sketches(grads, self._params)))
+        self._current = this
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._current = None
+            if this.arrived or func is not torch.autograd.grad:
+                self.passes.append(this)
+
+    def _note_edit(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if not self.passes or not writes_in_place(func, kwargs):
+            return
+        if func == _tensor.grad.__set__:
+            edits = id(args[0]) in self._names
+        else:
+            grads = [p.grad for p in self._params.values() if p.grad is not None]
+            held = {storage_key(g) for g in grads if g.layout == torch.strided}
+            written = tensors_in(kwargs.get("out", args[0]))
+            edits = any(t.layout == torch.strided and storage_key(t) in held for t in written)
+        if edits:
+            edit = Edit(current_line(), called_function(), len(self.passes))
+            if edit not in self.edits[-1:]:
+                self.edits.append(edit)
+
+    def _note_cut(self, func: Any, args: Any) -> None:
+        if func in DETACHES:
+            how = "detach"
+        elif func in _EXPORTS:
+            how = func.__name__.strip("_")
+        elif func in _FREEZES and args[1:] and not args[1]:
+            how = "requires_grad_(False)"
+        elif not torch.is_grad_enabled() and getattr(func, "__name__", "") != "__get__":
+            how = "code that runs with gradients off"
+        else:
+            return
+        live = [t for t in tensors_in(args) if t.requires_grad]
+        if live:
+            line = current_line()
+            cut = self.cuts.setdefault((how, line), Cut(how, line))
+            cut.upstream.update(self._names[id(t)] for t in live if id(t) in self._names)
+            inner = [t for t in live if t.grad_fn is not None]
+            if inner and cut.looks < _LOOKS_AT_A_CUT:
+                cut.looks += 1
+                leaves = leaves_of(nodes_of(*inner))
+                cut.upstream.update(self._names[i] for i in leaves if i in self._names)
+
+
+def _value(roots: list[Tensor], given: list[Tensor]) -> float | None:
+    """The loss that a backward call differentiates. None if it carries on an earlier call."""
+    if not given:
+        return sum(float(root.sum()) for root in roots)
+    if len(given) != len(roots) or any(g.is_complex() for g in given):
+        return None
+    if any(g.ndim > 1 and (g != g.flatten()[0]).any() for g in given):
+        return None
+    return sum(float((root * g).sum()) for root, g in zip(roots, given, strict=True))

@@ -1,0 +1,196 @@
+"""Do two training runs part faster than rounding alone makes them part?"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.checks.compare import examine, new_trial
+from funcgrad.judge.decide import judge
+from funcgrad.judge.measure import ratio, sketch, unit_roundoff
+from funcgrad.judge.nudge import Nudge
+from funcgrad.judge.trial import Trial
+from funcgrad.report.data import Drift, Report, Verdict
+from funcgrad.report.tables import figure
+from funcgrad.state.arguments import Names, Route, require_count, require_function
+from funcgrad.state.batch import private_copy
+from funcgrad.state.progress import progress_bar
+from funcgrad.state.randomness import RandomState
+
+MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
+
+_MARGIN = 10
+
+
+class _Training:
+    def __init__(
+        self, trial: Trial, batches: list[Any], optimizer: MakeOptimizer, bar: Any
+    ) -> None:
+        self._trial, self._batches, self._optimizer, self._bar = trial, batches, optimizer, bar
+
+    def run(self, side: int, visit: Callable[[int], None], seed: int | None = None) -> None:
+        """Train on copies. `visit` gets each step's number before the step, and one more at the end.
+
+        With a `seed` each gradient is taken at weights that are off by a rounding error.
+        """
+        trial = self._trial
+        params = list(trial.params.values())
+        with trial.sandbox():
+            optimizer = self._optimizer(params)
+            if not isinstance(optimizer, torch.optim.Optimizer):
+                raise TypeError(
+                    f"optimizer returned a {type(optimizer).__name__}, not an Optimizer. Pass a "
+                    "function such as lambda params: torch.optim.SGD(params, lr=0.1)."
+                )
+            for step, batch in enumerate(self._batches):
+                visit(step)
+                trial.model.zero_grad()
+                kept = [] if seed is None else [p.detach().clone() for p in params]
+                for parameter in params if seed is not None else ():
+                    Nudge(step + len(self._batches) * (seed or 0)).apply_(parameter)
+                trial.routes[side](trial.model, private_copy(batch))
+                for parameter, value in zip(params, kept, strict=False):
+                    parameter.detach().copy_(value)
+                optimizer.step()
+                self._bar.update()
+            visit(len(self._batches))
+
+    def path(self, side: int, seed: int | None = None) -> list[Tensor]:
+        """A sketch of the weights after each step."""
+        path: list[Tensor] = []
+        params = self._trial.params.values()
+        self.run(side, lambda _: path.append(torch.cat([sketch(p) for p in params])), seed)
+        return path[1:]
+
+    def hearings(self, steps: set[int]) -> list[tuple[int, Report]]:
+        """The routes compared at route A's weights. Only the first failure is explained."""
+        reports: list[tuple[int, Report]] = []
+
+        def visit(step: int) -> None:
+            if step in steps:
+                trial = replace(self._trial, batch=self._batches[step])
+                failed = any(not report.ok for _, report in reports)
+                reports.append((step, judge(trial).report if failed else examine(trial)))
+
+        self.run(0, visit)
+        return reports
+
+
+def _distances(reference: list[Tensor], path: list[Tensor]) -> list[float]:
+    pairs = zip(path, reference, strict=True)
+    return [ratio(float((a - b).norm()), float(b.norm())) for a, b in pairs]
+
+
+def _parting(distance: list[float], control: list[float], floor: float) -> int | None:
+    """The step from which the distance stays well above what rounding has reached so far."""
+    reached = itertools.accumulate(control, max)
+    above = [not d <= _MARGIN * max(c, floor) for d, c in zip(distance, reached, strict=True)]
+    # Chaos lets the controls catch up in the end, so any lasting stretch counts.
+    lasting = max(1, len(above) // 10)
+    return next((i for i in range(len(above)) if all(above[i : i + lasting])), None)
+
+
+def check_drift(
+    model: nn.Module,
+    route_a: Route,
+    route_b: Route,
+    batches: Iterable[Any],
+    *,
+    optimizer: MakeOptimizer,
+    controls: int = 3,
+    checkpoints: int = 5,
+    params: Names = None,
+    progress: bool = True,
+) -> Report:
+    """Train both routes from the same start, and judge whether they part faster than rounding.
+
+    `optimizer` makes a new optimizer from a list of parameters. `batches` is read once and kept,
+    one step a batch. `controls` further runs are disturbed only at rounding level. The routes are
+    compared at equal weights at `checkpoints` steps, and where they part. `report.drift` has the
+    curves. It costs `controls + 3` training runs, on copies of the weights.
+
+    >>> def route(model, x):
+    ...     model(x).square().mean().backward()
+    >>> batches = torch.randn(6, 4, 3).unbind()
+    >>> report = check_drift(nn.Linear(3, 1), route, route, batches, optimizer=torch.optim.Adam)
+    >>> print(report.verdict, report.drift.parts_at)
+    identical None
+    """
+    require_function("route_a", route_a)
+    require_function("route_b", route_b)
+    require_function("optimizer", optimizer, "(parameters) that makes a new optimizer")
+    controls, checkpoints = (
+        require_count("controls", controls),
+        require_count("checkpoints", checkpoints),
+    )
+    random_state = RandomState()
+    try:
+        batches = list(batches)  # A DataLoader draws a seed.
+    finally:
+        random_state.restore()
+    if not batches:
+        raise ValueError("batches is empty. Pass one batch for each training step.")
+    trial = new_trial(model, (route_a, route_b), batches[0], params)
+    floor = unit_roundoff(trial.dtype) / 4
+    with progress_bar((controls + 3) * len(batches), "check_drift", "step", progress) as bar:
+        training = _Training(trial, batches, optimizer, bar)
+        paths = [list(training.path(side)) for side in (0, 1)]
+        distance, control = _distances(paths[0], paths[1]), [0.0] * len(batches)
+
+        def add_controls(seeds: range) -> int | None:
+            for seed in seeds:
+                away = _distances(paths[seed % 2], training.path(seed % 2, seed))
+                control[:] = map(max, control, away)
+            return _parting(distance, control, floor)
+
+        parts_at = add_controls(range(controls))
+        steps = set(torch.linspace(0, len(batches) - 1, checkpoints).round().long().tolist())
+        if parts_at is not None:
+            growth = [
+                ratio(d, before + floor)
+                for d, before in zip(distance, [0.0, *distance], strict=False)
+            ]
+            steps |= {parts_at, max(range(parts_at + 1), key=growth.__getitem__)}
+        reports = training.hearings(steps)
+        if parts_at is not None and all(report.ok for _, report in reports):
+            # One ReLU that flips can throw a run off, and three controls may all have been spared.
+            parts_at = add_controls(range(controls, 4 * controls))
+    drift = Drift(
+        tuple(distance), tuple(control), parts_at, tuple((s, r.verdict) for s, r in reports)
+    )
+    return _report(reports, drift)
+
+
+def _report(reports: list[tuple[int, Report]], drift: Drift) -> Report:
+    failed = [(step, report) for step, report in reports if not report.ok]
+    step, report = (
+        failed[0] if failed else max(reversed(reports), key=lambda r: r[1].verdict.severity)
+    )
+    verdict, notes = report.verdict, report.notes
+    runs = (
+        "the runs part no faster than rounding alone makes them part"
+        if drift.parts_at is None
+        else f"from step {drift.parts_at}, the runs part faster than rounding alone makes them part"
+    )
+    summary = f"{runs}. At step {step}, with equal weights, {report.summary}"
+    if failed and drift.parts_at is None:
+        summary = f"at step {step}, with equal weights, {report.summary} So far {runs}."
+    elif not failed and drift.parts_at is not None:
+        verdict = Verdict.INCONCLUSIVE
+        notes += (
+            "No comparison at equal weights fails. Look for state that the routes move "
+            "differently, such as running statistics or random numbers, or raise checkpoints=.",
+        )
+    elif verdict is Verdict.IDENTICAL and any(drift.distance):
+        verdict = Verdict.ROUNDING
+    ends = (
+        f"After {len(drift.distance)} steps the weights are {figure(drift.distance[-1])} apart, and "
+        f"runs disturbed only by rounding {figure(drift.control[-1])}. Compared at steps "
+        f"{', '.join(str(step) for step, _ in reports)}, counted from 0."
+    )
+    return replace(report, verdict=verdict, summary=summary, notes=(ends, *notes), drift=drift)

@@ -1,0 +1,67 @@
+"""Finds a function that writes to tensors which others still have to read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from funcgrad.checks.function_call import Function, Inputs, Scenario, outputs_of
+from funcgrad.report.data import Cause
+from funcgrad.state.batch import fingerprint
+from funcgrad.state.graph import nodes_of
+from funcgrad.state.private import custom_function, storage_key
+
+
+def _changed(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
+    return any(fingerprint(now) != fingerprint(then) for now, then in pairs)
+
+
+def overwrites(function: Function, model: Inputs) -> list[Cause]:
+    """Run it in a sandbox. Values are compared, since kernels write without autograd noticing."""
+    saved: list[tuple[Tensor, Tensor]] = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        saved.append((tensor.detach(), tensor.detach().clone()))
+        return saved[-1][0]
+
+    arguments, inputs = model.fresh()
+    before = {name: (t.detach().clone(), t.grad_fn) for name, t in inputs.items()}
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        outputs = [out for out in outputs_of(function(*arguments)) if out.requires_grad]
+    names = {f.__name__ for node in nodes_of(*outputs) if (f := custom_function(node))}
+    who = " or ".join(sorted(names)) or "fn"
+    faults = [
+        ("forward", f"overwrites {name} without ctx.mark_dirty")
+        for name, tensor in inputs.items()
+        # Autograd knows of a declared write, and running statistics have no gradient to spoil.
+        if tensor.requires_grad
+        and tensor.grad_fn is before[name][1]
+        and _changed([(tensor, before[name][0])])
+    ]
+    if _changed(saved):
+        faults.append(("forward", "overwrites a tensor after saving it"))
+    cotangents = list(Scenario("").cotangents(outputs).values())
+    held = {storage_key(t) for t in inputs.values() if t.layout == torch.strided}
+    watched = {
+        "grad_output": cotangents,
+        **{name: [tensor] for name, tensor in inputs.items()},
+        "a saved tensor": [
+            t for t, _ in saved if t.layout == torch.strided and storage_key(t) not in held
+        ],
+    }
+    copies = {what: [t.detach().clone() for t in tensors] for what, tensors in watched.items()}
+    torch.autograd.backward(outputs, cotangents)
+    faults += [
+        ("backward", f"overwrites {what}")
+        for what, tensors in watched.items()
+        if _changed(zip(tensors, copies[what], strict=True))
+    ]
+    remedy = (
+        "Write to a new tensor. Another branch, or a second backward pass, reads the old values."
+    )
+    return [
+        Cause("backward", f"{who}.{step}", f"{who}.{step} {fault}.", remedy)
+        for step, fault in faults
+    ]

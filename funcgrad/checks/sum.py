@@ -1,0 +1,153 @@
+"""Do the gradients of the parts add up to the gradient of the total?"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.checks.compare import examine, new_trial
+from funcgrad.checks.routes import in_pieces, whole_batch
+from funcgrad.checks.sum_table import SumTable
+from funcgrad.gradients.engine import FallbackWarning, check_options
+from funcgrad.gradients.per_loss import grads_of
+from funcgrad.gradients.per_sample import per_sample_grads
+from funcgrad.gradients.result import Gradients, rows_of
+from funcgrad.judge.measure import Grads, combined, distance
+from funcgrad.judge.trial import Trial
+from funcgrad.report.data import Report
+from funcgrad.state.arguments import LossFn, Names, require_choice, require_function
+from funcgrad.state.batch import count_samples, spans
+from funcgrad.state.losses import backward_total, separate_losses, total_loss
+from funcgrad.summation.reduce import METHODS, check_method, reduce_sum
+
+Parts = Callable[[nn.Module, Any], Gradients]
+
+
+def check_sum(
+    model: nn.Module,
+    loss_fn: LossFn,
+    batch: Any,
+    *,
+    over: str = "losses",
+    method: str = "naive",
+    params: Names = None,
+    chunk_size: int | None = None,
+    engine: str = "auto",
+) -> Report:
+    """Judge the sum of the parts' gradients against one ordinary backward pass of the total.
+
+    `over="losses"` takes the losses of one forward pass. `over="samples"` takes each sample alone,
+    and works out whether the batch's loss is their sum or their mean. The judged sum uses `method`,
+    by default the one by which `.grad` accumulates; `report.sums` has all five.
+
+    >>> def losses(model, x):
+    ...     return {"fit": model(x).square().mean(), "decay": model.weight.square().sum()}
+    >>> check_sum(nn.Linear(3, 2), losses, torch.randn(8, 3)).ok
+    True
+    """
+    require_function("loss_fn", loss_fn)
+    require_choice("over", over, ("losses", "samples"))
+    check_method(method)
+    check_options(engine, chunk_size)
+    n = count_samples(batch) if over == "samples" else 0
+    names = ("the joint gradient", f"the sum over {over}")
+    trial = new_trial(model, (whole_batch(loss_fn),) * 2, batch, params, names, over)
+    options: dict[str, Any] = {
+        "params": list(trial.params),
+        "chunk_size": chunk_size,
+        "engine": engine,
+    }
+
+    def parts(model: nn.Module, batch: Any) -> Gradients:
+        if over == "samples":
+            return per_sample_grads(model, loss_fn, batch, **options)
+        # The same forward pass as the joint gradient's, so dropout draws the same masks.
+        return grads_of(loss_fn(model, batch), model, **options)
+
+    joint, total = _joint(trial, loss_fn)
+    with trial.sandbox() as own:
+        grads = parts(model, own)
+    reduction, note = _reduction(grads, joint, total) if over == "samples" else ("sum", "")
+    divisor = n if reduction == "mean" else 1
+    table, ran, count = _table(grads, joint, divisor), str(grads.engine), len(grads.labels)
+    del grads, joint
+
+    def summed(model: nn.Module, batch: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FallbackWarning)  # It has been given above.
+            grads = parts(model, batch)
+        for name, total in grads.sum(method, _weights(count, divisor)).items():
+            trial.params[name].grad = total
+
+    def one_by_one(model: nn.Module, batch: Any) -> None:
+        for term in separate_losses(loss_fn(model, batch)).terms:
+            term.backward(retain_graph=True)
+
+    plain = in_pieces(loss_fn, spans(n, 1), divisor) if over == "samples" else one_by_one
+    names = (names[0], f"the {reduction} over {count} {over}" if count > 1 else names[1])
+    judged, observable = (
+        replace(trial, routes=(trial.routes[0], b), names=names) for b in (summed, plain)
+    )
+    report = table.added_to(examine(judged, observable), method)
+    notes = [note] if note else []
+    if count == 1:
+        notes.append(f"There is only one part, so nothing was added. Give several {over}.")
+    return replace(
+        report,
+        reduction=reduction if over == "samples" else None,
+        engine=ran,
+        notes=(*notes, *report.notes),
+    )
+
+
+def _joint(trial: Trial, loss_fn: LossFn) -> tuple[Grads, float]:
+    totals = []
+
+    def route(model: nn.Module, batch: Any) -> None:
+        loss = total_loss(loss_fn(model, batch))
+        totals.append(float(loss.detach()))
+        backward_total(loss)
+
+    return replace(trial, routes=(route, route)).run(0).grads, totals[0]
+
+
+def _reduction(grads: Gradients, joint: Grads, total: float) -> tuple[str, str]:
+    """Whether the batch's loss is the sum or the mean of its samples' losses, and a note on it."""
+    losses, n = grads.losses.cpu().double(), len(grads.labels)
+    summed, size = float(losses.sum()), float(losses.abs().sum())
+    if n == 1:
+        return "sum", ""
+    if abs(summed) > size / 10:
+        found, if_sum = abs(total), abs(summed)
+    else:  # The losses cancel, so only the gradients can tell.
+        found, if_sum = (combined(map(distance, g.values())) for g in (joint, grads.sum()))
+    reduction = "sum" if found * n**0.5 >= if_sum else "mean"
+    divisor = 1 if reduction == "sum" else n
+    slack = max(1e-4, 8 * torch.finfo(grads.losses.dtype).eps) * size / divisor
+    if abs(total - summed / divisor) <= slack:
+        return reduction, f"The batch's loss is the {reduction} of the samples' losses."
+    return reduction, (
+        f"The batch's loss, {total:.6g}, is neither the samples' losses added up ({summed:.6g}) nor "
+        f"averaged ({summed / n:.6g}). It is nearer to the {reduction}."
+    )
+
+
+def _weights(count: int, divisor: int) -> list[float] | None:
+    """Each part is divided before it is added, as in training: a float16 sum could overflow."""
+    return None if divisor == 1 else [1 / divisor] * count
+
+
+def _table(grads: Gradients, joint: Grads, divisor: int) -> SumTable:
+    table = SumTable()
+    for name, rows in rows_of(grads).items():
+        whole: Tensor | None = joint[name]
+        for start, block in rows.blocks():
+            block = block * (1 / divisor)
+            piece = None if whole is None else whole.flatten()[start : start + block.shape[1]]
+            table.add(piece, {method: reduce_sum(block, method=method) for method in METHODS})
+    return table

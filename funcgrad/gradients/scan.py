@@ -1,0 +1,171 @@
+"""Per-sample figures for a whole data set, in one process or many."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from funcgrad.gradients.dense_rows import at_least_single
+from funcgrad.gradients.moments import Moments
+from funcgrad.gradients.per_sample import sample_session
+from funcgrad.gradients.result import Gradients, rows_of
+from funcgrad.gradients.rows import mean_and_scatter
+from funcgrad.gradients.scan_plan import Gather, Plan, own_order, plan
+from funcgrad.gradients.scan_result import Scan
+from funcgrad.ranks import check_timeout, gather_objects, require_group, together
+from funcgrad.report.data import FrozenMap
+from funcgrad.state.arguments import LossFn, Names, trainable
+from funcgrad.state.batch import map_tensors
+from funcgrad.state.progress import progress_bar
+from funcgrad.state.randomness import RandomState
+
+
+class _Tally:
+    """What one process has seen. Per batch, it keeps only numbers in Python lists.
+
+    Small tensors that outlive a batch would pin the heap between the large ones that do not.
+    """
+
+    def __init__(self) -> None:
+        self.indices: list[int] = []
+        self.sizes: list[int] = []
+        self.losses: list[float] = []
+        self.norms: list[float] = []
+        self.engines: dict[str, None] = {}
+        self.moments: dict[str, Moments] = {}
+
+    def add(self, grads: Gradients, indices: Tensor | None) -> None:
+        norms = grads.norms()
+        if indices is not None and len(indices) != len(norms):
+            raise ValueError(
+                f"loader's collate_fn turned {len(indices)} samples into a batch of {len(norms)}, "
+                "so they cannot be told apart. Pass iter(loader) to number them as they come."
+            )
+        self.indices += [] if indices is None else indices.tolist()
+        self.sizes.append(len(norms))
+        self.losses += grads.losses.tolist()
+        self.norms += norms.tolist()
+        self.engines[str(grads.engine)] = None
+        finite = norms.isfinite().nonzero().flatten()
+        for name, rows in rows_of(grads).items() if len(finite) else ():
+            kept = rows if len(finite) == len(norms) else rows.select(finite.to(rows.device))
+            _merge(self.moments, name, Moments(len(finite), *mean_and_scatter(kept)))
+
+
+def _merge(moments: dict[str, Moments], name: str, more: Moments) -> None:
+    if name in moments:
+        moments[name].merge(more)
+    else:
+        moments[name] = more
+
+
+def scan(
+    model: nn.Module,
+    loss_fn: LossFn,
+    loader: Iterable[Any],
+    *,
+    params: Names = None,
+    chunk_size: int | None = None,
+    engine: str = "auto",
+    distributed: bool | None = None,
+    process_group: dist.ProcessGroup | None = None,
+    timeout: float = 600.0,
+    progress: bool = True,
+) -> Scan:
+    """Each sample's loss and gradient norm, and the gradients' mean and variance, in one pass.
+
+    Memory is that of one batch, six float32 copies of the parameters, and a few numbers a sample.
+    A `DataLoader` is read in data set order with each sample once, whatever its sampler shuffles,
+    pads or drops. Batches are moved to the model's device. Once a process group is initialised the
+    ranks share the work and all get the result, unless `distributed=False`. They must finish
+    within `timeout` seconds of each other.
+
+    >>> batches = [torch.ones(4, 3), torch.full((2, 3), 4.0)]
+    >>> scan(nn.Linear(3, 1), lambda m, x: m(x).sum(), batches).norms.tolist()
+    [2.0, 2.0, 2.0, 2.0, 7.0, 7.0]
+    """
+    check_timeout(timeout)
+    if distributed is None:
+        distributed = process_group is not None or (dist.is_available() and dist.is_initialized())
+    group = require_group(process_group, "scan") if distributed else None
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+
+    def gather(value: Any) -> list[Any]:
+        return (
+            [value]
+            if group is None or ranks == 1
+            else gather_objects(value, group, timeout=timeout)
+        )
+
+    def local() -> Any:
+        return nullcontext() if group is None else together(group, timeout=timeout)
+
+    generator = getattr(loader, "generator", None)
+    random_state = RandomState([] if generator is None else [generator])
+    tally = _Tally()
+    try:
+        with local():
+            device = next(iter(trainable(model).values())).device
+            order = own_order(loader, ranks)
+        work = plan(loader, order, rank, ranks, gather)
+        bar = progress_bar(work.length, "scan", "batch", progress and rank == 0)
+        with local(), bar, ExitStack() as stack:
+            compute = None
+            for batch, indices in work.batches:
+                batch = map_tensors(lambda t: t.to(device) if t.is_cpu and t.ndim else t, batch)
+                compute = compute or stack.enter_context(
+                    sample_session(model, loss_fn, batch, params, chunk_size, engine)
+                )
+                tally.add(compute(batch), indices)
+                bar.update()
+    finally:
+        random_state.restore()
+    return _result(tally, work, trainable(model, params), gather)
+
+
+def _result(tally: _Tally, work: Plan, params: Mapping[str, Tensor], gather: Gather) -> Scan:
+    own, tally.moments = tally.moments, {}
+    tallies: list[_Tally] = gather(tally)
+    if not any(t.norms for t in tallies):
+        raise ValueError("loader yields no samples. Pass one with at least one batch.")
+    mean, variance = {}, {}
+    for name, parameter in params.items():
+        merged: dict[str, Moments] = {}
+        mine = own.pop(name, None)
+        for part in filter(None, gather(mine and mine.to("cpu"))):
+            _merge(merged, name, part)
+        unknown = torch.full_like(parameter, math.nan)
+        moments = merged.get(name) or Moments(1, unknown, unknown.abs())
+        dtype = at_least_single(parameter.dtype)
+        mean[name] = moments.mean.to(parameter.device, dtype)
+        variance[name] = (moments.scatter / (moments.count - 1)).to(
+            parameter.device, dtype.to_real()
+        )
+    indices, order = _positions(tallies, work.dealt).sort()
+    real = max((v.dtype for v in variance.values()), key=lambda dtype: dtype.itemsize)
+    losses = torch.tensor([x for t in tallies for x in t.losses], dtype=real)[order]
+    norms = torch.tensor([x for t in tallies for x in t.norms], dtype=real)[order]
+    signal = sum(float(m.abs().cpu().double().square().sum()) for m in mean.values())
+    noise = sum(float(v.cpu().double().sum()) for v in variance.values())
+    engines = ", ".join(dict.fromkeys(engine for t in tallies for engine in t.engines))
+    scale = noise / signal if signal else math.inf
+    return Scan(indices, losses, norms, FrozenMap(mean), FrozenMap(variance), scale, engines)
+
+
+def _positions(tallies: list[_Tally], dealt: bool) -> Tensor:
+    """The index in the data set of each sample, in the order of the ranks' tallies."""
+    if any(t.indices for t in tallies):
+        return torch.tensor([i for t in tallies for i in t.indices])
+    if not dealt:
+        return torch.arange(sum(len(t.norms) for t in tallies))
+    turns = itertools.chain(*itertools.zip_longest(*(t.sizes for t in tallies), fillvalue=0))
+    sizes = list(turns)
+    batches = torch.arange(sum(sizes)).split(sizes)
+    return torch.cat([b for rank in range(len(tallies)) for b in batches[rank :: len(tallies)]])
