@@ -39,7 +39,9 @@ def cnn(rng, n):
 
 
 def transformer(rng, n):
-    block = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True, norm_first=rng.random() < 0.5)
+    block = nn.TransformerEncoderLayer(
+        16, 2, 32, 0.0, batch_first=True, norm_first=rng.random() < 0.5
+    )
     layers = [nn.Embedding(40, 16), block, Apply(lambda h: h.mean(1))]
     return layers, 16, torch.randint(40, (n, 6))
 
@@ -127,12 +129,18 @@ def make_pair(seed):
 
     def loss_b(model, x, y):
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
-            h = checkpoint(model[0], x, use_reentrant=False) if style == "checkpoint" else model[0](x)
+            h = (
+                checkpoint(model[0], x, use_reentrant=False)
+                if style == "checkpoint"
+                else model[0](x)
+            )
             scores = wide(model[1](Scaled.apply(h, 1 + planted("backward factor"))))
         scores = scores * (1 + planted("temperature"))
         if style == "by hand" and bug != "label smoothing":
             return by_hand(scores, y)
-        return F.cross_entropy(scores, y, reduction="sum", label_smoothing=planted("label smoothing") / 2)
+        return F.cross_entropy(
+            scores, y, reduction="sum", label_smoothing=planted("label smoothing") / 2
+        )
 
     def route_b(model, batch):
         small, boost = model[1].bias, 8.0 if style == "loss scaling" else 1.0

@@ -248,7 +248,9 @@ add("compiled", lambda: torch.compile(nn.Linear(3, 4), backend="eager"), normal(
 add("scripted", lambda: torch.jit.script(nn.Linear(3, 4)), normal(3), "loop", "batched")
 add(
     "complex",
-    lambda: Net(lambda m, x: m.f(x * (1 + 2j)).abs(), f=nn.Linear(3, 4, dtype=torch.complex128)),
+    lambda: Net(
+        lambda m, x: m.f(x.double() * (1 + 2j)).abs(), f=nn.Linear(3, 4, dtype=torch.complex128)
+    ),
     normal(3),
 )
 

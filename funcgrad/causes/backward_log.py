@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad.causes.terms import terms_of
-from funcgrad.gradients.stateless_mode import BACKWARDS, writes_in_place
+from funcgrad.gradients.stateless_mode import writes_in_place
 from funcgrad.judge.measure import sketch, sketches
 from funcgrad.state.batch import tensors_in
-from funcgrad.state.graph import leaves_of, nodes_of
+from funcgrad.state.graph import BACKWARDS, leaves_of, nodes_of
 from funcgrad.state.private import custom_function, storage_key, transform_level, unobserved
 from funcgrad.state.source import Locator, called_function, current_line
 
@@ -37,6 +37,12 @@ class Pass:
     delivered: Sketches
     loss: float | None = None
     arrived: bool = False
+
+    def receive(self, name: str, grad: Tensor | None) -> None:
+        if grad is not None:
+            with unobserved():
+                self.delivered[name] += sketch(grad)
+            self.arrived = True
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,6 @@ class BackwardLog(TorchFunctionMode):
         super().__init__()
         self._params, self._locator, self._by_term = params, locator, by_term
         self._names = {id(p): name for name, p in params.items()}
-        self._current: Pass | None = None
         self.passes: list[Pass] = []
         self.terms: list[Pass] = []
         self.edits: list[Edit] = []
@@ -71,20 +76,6 @@ class BackwardLog(TorchFunctionMode):
         self.reached: set[str] = set()
         self.opaque = False
         """Whether some gradients came from a transform, which cannot be followed."""
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, parameter in self._params.items():
-                stack.enter_context(parameter.register_hook(partial(self._deliver, name)))
-            with self:
-                yield
-
-    def _deliver(self, name: str, grad: Tensor | None) -> None:
-        if self._current is not None and grad is not None:
-            with unobserved():
-                self._current.delivered[name] += sketch(grad)
-            self._current.arrived = True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -122,13 +113,15 @@ class BackwardLog(TorchFunctionMode):
                 with unobserved():
                     where = f"{node.name().split('Backward')[0]} at {self._locator.place_of(node)}"
                     self.terms.append(Pass(where, sketches(grads, self._params)))
-        self._current = this
-        try:
-            return func(*args, **kwargs)
-        finally:
-            self._current = None
-            if this.arrived or func is not torch.autograd.grad:
-                self.passes.append(this)
+        with ExitStack() as hooks:
+            # Registered last, so that they see what the user's own hooks pass on.
+            for name, parameter in self._params.items():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(partial(this.receive, name)))
+            result = func(*args, **kwargs)
+        if this.arrived or func is not torch.autograd.grad:
+            self.passes.append(this)
+        return result
 
     def _note_edit(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if not self.passes or not writes_in_place(func, kwargs):

@@ -20,7 +20,7 @@ _TELLING = 20  # An amplification that ordinary layers do not reach.
 def _first_calls(
     trial: Trial, side: int, dtype: torch.dtype | None
 ) -> dict[tuple[str, str], Tensor]:
-    """Sketches of each module's input and output and of their gradients, in the order they appear."""
+    """Sketches of each module's input and output and of their gradients, in order of time."""
     seen: dict[tuple[str, str], Tensor] = {}
 
     def gradient(key: tuple[str, str], grad: Tensor | None) -> None:

@@ -1,4 +1,4 @@
-"""A sample's activation or loss depends on the other samples, and the routes group them differently."""
+"""A sample's result depends on the other samples, and the routes group them differently."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from funcgrad.report.tables import listing
 
 
 def grad_edited(inquiry: Inquiry) -> list[Cause]:
-    """Blames the edits whose removal closes the gap, or leaves one that has an exact explanation."""
+    """Blames the edits whose removal closes the gap, or leaves one with an exact explanation."""
     unedited = {
         side: delivered
         for side, trace in enumerate(inquiry.traces)

@@ -90,7 +90,7 @@ def _linear(inquiry: Inquiry, causes: list[Cause]) -> bool:
     """Edits, a factor, or other weights. Returns whether the gap is now explained."""
     if not inquiry.open:
         return True
-    c = inquiry.factor(*inquiry.grads)
+    c = inquiry.factor(inquiry.grads[0], inquiry.grads[1])
     edits = grad_edited(inquiry)
     if edits and c is not None and not inquiry.open:
         # Dividing `.grad` by the wrong count is a matter of scale. Clipping it is not.
@@ -100,7 +100,7 @@ def _linear(inquiry: Inquiry, causes: list[Cause]) -> bool:
     causes += edits
     if not inquiry.open:
         return True
-    if (c := inquiry.factor(*inquiry.grads)) is not None:
+    if (c := inquiry.factor(inquiry.grads[0], inquiry.grads[1])) is not None:
         scale = scale_cause(inquiry, c)
         causes += [*(proven_backward(inquiry)[0] if inquiry.losses_agree else []), scale]
         return True

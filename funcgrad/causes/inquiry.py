@@ -51,7 +51,7 @@ def observe(trial: Trial, side: int, dtype: torch.dtype | None, by_term: bool = 
             BackwardLog(trial.params, locator, by_term), ModuleLog(trial.model), OpLog(locator)
         )
         traces.append(trace)
-        with locator.following(), trace.modules.watching(), trace.backward.watching(), trace.ops:
+        with locator.following(), trace.modules.watching(), trace.backward, trace.ops:
             yield
         trace.python_random = RandomState().python_fingerprint()
 
@@ -141,7 +141,7 @@ class Inquiry:
         return torch.cat(parts) if parts else torch.zeros(0, dtype=torch.float64, device="cpu")
 
     def factor(self, a: Sketches, b: Sketches, names: Sequence[str] | None = None) -> float | None:
-        """c, if `b` is c times `a`. A single number is always a multiple of another, so not then."""
+        """c, if `b` is c times `a`. That proves nothing for a single number, which gives None."""
         x, y = self.vector(a, a, names), self.vector(b, a, names)
         if int(x.count_nonzero()) < 2 or not (c := float(x @ y / (x @ x))):
             return None

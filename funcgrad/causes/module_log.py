@@ -21,7 +21,7 @@ Observer = Callable[[str, Tensor], None]
 
 @contextmanager
 def observing(model: nn.Module, before: Observer, after: Observer) -> Iterator[None]:
-    """Call back with a module's label and its first tensor argument, then its first float output."""
+    """Call back with a module's label and first tensor argument, then its first float output."""
 
     def call(observer: Observer, label: str, tensors: list[Tensor]) -> None:
         tensors = [t for t in tensors if t.layout == torch.strided and t.numel()]
@@ -45,8 +45,7 @@ def observing(model: nn.Module, before: Observer, after: Observer) -> Iterator[N
         yield
 
 
-def _zeros(count: int) -> Any:
-    return field(default_factory=lambda: torch.zeros(count, dtype=torch.float64, device="cpu"))
+_zeros = partial(torch.zeros, dtype=torch.float64, device="cpu")
 
 
 @dataclass
@@ -54,9 +53,9 @@ class Summary:
     """Sums over all of a module's calls, so that splitting or shuffling a batch changes nothing."""
 
     shapes: list[tuple[int, ...]] = field(default_factory=list)
-    inputs: Tensor = _zeros(4)
-    outputs: Tensor = _zeros(4)
-    gradient: Tensor = _zeros(3)
+    inputs: Tensor = field(default_factory=lambda: _zeros(4))
+    outputs: Tensor = field(default_factory=lambda: _zeros(4))
+    gradient: Tensor = field(default_factory=lambda: _zeros(3))
     """Two linear functions of the output's gradient, and its size."""
 
 

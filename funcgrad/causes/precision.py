@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,9 +20,14 @@ from funcgrad.state.private import TorchDispatchMode, op_name, unobserved
 from funcgrad.state.source import Locator
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
-_RUNNING_SUMS = frozenset(
-    "embedding_dense_backward index_add index_put _index_put_impl scatter_add cumsum".split()
-)
+_RUNNING_SUMS = {
+    "embedding_dense_backward",
+    "cumsum",
+    "index_add",
+    "index_put",
+    "_index_put_impl",
+    "scatter_add",
+}
 
 
 def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
@@ -34,7 +39,7 @@ def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*map_leaves(widen, args), **map_leaves(widen, kwargs or {}))
 
 
-def _is_narrow(value: Any) -> bool:
+def _is_narrow(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in _NARROW and value.layout == torch.strided
 
 
@@ -98,11 +103,8 @@ class _Flushes(TorchDispatchMode):
                 if error > 4 * unit_roundoff(narrow.dtype):
                     share = float((small & (narrow == 0)).sum() / wide.count_nonzero())
                     site = self._locator.site("a cast" if name == "_to_copy" else name)
-                    self.sites[site] = max(
-                        self.sites.get(site, (0.0,)),
-                        (error, share, narrow.dtype),
-                        key=lambda s: s[0],
-                    )  # type: ignore[assignment]
+                    if site not in self.sites or error > self.sites[site][0]:
+                        self.sites[site] = error, share, narrow.dtype
         return result
 
 

@@ -131,9 +131,9 @@ def term_weighting(inquiry: Inquiry) -> Reweighting | None:
             odd = {k: w for k, w in zip(kinds, weights, strict=True) if abs(w - 1) > 1e-7}
             if odd:
                 return Reweighting(_term_cause(inquiry, side, odd), side, target, None)
-        if len(terms) > max(1, len(kinds), len(trace.passes)):
-            if found := _reweighting(inquiry, side, trace, terms, target, partly=False):
-                return found
+        repeated = len(terms) > max(1, len(kinds), len(trace.passes))
+        if repeated and (found := _reweighting(inquiry, side, trace, terms, target, partly=False)):
+            return found
     return None
 
 

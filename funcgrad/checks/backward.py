@@ -65,7 +65,7 @@ def check_backward(
     with trial.sandbox():
         faults = overwrites(fn, model)
 
-    reports = []
+    reports: list[Report] = []
     for scenario in scenarios(outputs):
         try:
             report = _hear(trial, fn, reference, scenario)

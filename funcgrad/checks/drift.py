@@ -34,7 +34,7 @@ class _Training:
         self._trial, self._batches, self._optimizer, self._bar = trial, batches, optimizer, bar
 
     def run(self, side: int, visit: Callable[[int], None], seed: int | None = None) -> None:
-        """Train on copies. `visit` gets each step's number before the step, and one more at the end.
+        """Train on copies. `visit` gets each step's number before it, and one more at the end.
 
         With a `seed` each gradient is taken at weights that are off by a rounding error.
         """

@@ -42,6 +42,7 @@ def gradient_of(
 ) -> list[Tensor | None]:
     """The gradient for `params`. `others` are further leaves whose `.grad` must not change."""
     nodes = nodes_of(loss)
+    found: list[Tensor | None]
     if reentrant_function(nodes, params) is None:
         found = list(torch.autograd.grad(loss, params, retain_graph=True, allow_unused=True))
     else:

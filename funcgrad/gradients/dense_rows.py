@@ -18,7 +18,7 @@ def at_least_single(dtype: torch.dtype) -> torch.dtype:
 
 
 def out_of_range(squares: Tensor, dtype: torch.dtype) -> Tensor:
-    """Which sums of squares, computed in `dtype`, may have overflowed or lost terms to underflow."""
+    """Which sums of squares, computed in `dtype`, may have overflowed or underflowed."""
     info = torch.finfo(dtype)
     return ~((squares > info.tiny / info.eps**2) & (squares < info.max))
 

@@ -22,7 +22,7 @@ from funcgrad.gradients.stateless_mode import StatelessMode, refuse_leaks, refus
 from funcgrad.state.arguments import LossFn
 from funcgrad.state.batch import map_tensors
 from funcgrad.state.graph import leaves_of, nodes_of
-from funcgrad.state.losses import Losses, LossError, constant_loss, separate_losses
+from funcgrad.state.losses import LossError, Losses, constant_loss, separate_losses
 from funcgrad.state.memory import is_out_of_memory, working_budget
 from funcgrad.state.preserve import eager
 from funcgrad.state.private import gradient_hooks, output_shapes, quiet_vmap

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-import torch
 from torch import nn
 
 from funcgrad.gradients.engine import check_options, first_that_works

@@ -19,6 +19,7 @@ _RECURRENT = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 }
+_DRAWS = {torch.rand, torch.rand_like, torch.randint, torch.bernoulli, Tensor.uniform_}
 _multi_head_attention = see_through(F.multi_head_attention_forward)
 
 
@@ -45,6 +46,7 @@ class SampleMode(StatelessMode):
         """`zero` is a batched scalar, and `budget` the bytes that one sample may take."""
         super().__init__(substitutes, found)
         self._taps, self._zero, self._budget = taps, zero, budget
+        self._drew = False
         self.bytes = 0
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -55,6 +57,8 @@ class SampleMode(StatelessMode):
             return self._branch(args[0])
         if func is Tensor.register_hook:
             self._taps.release(args[0])
+        elif func in _DRAWS:
+            self._drew = True
         elif func in _RECURRENT:
             args = self._with_batched_state(args)
         elif func is F.instance_norm and kwargs.get("use_input_stats"):
@@ -91,5 +95,7 @@ class SampleMode(StatelessMode):
         with outside_transforms():
             taken = plain.flatten().bool().tolist()
         if len(set(taken)) > 1:
+            if self._drew:  # Sorting samples by a random branch, then drawing again, would bias it.
+                raise unsupported("the samples branch on random numbers")
             raise Branched(taken, unsupported("the samples take too many different branches"))
         return bool(taken[0])

@@ -43,8 +43,8 @@ class _Unbatchable:
     def _refuse(self, *_: Any) -> NoReturn:
         raise unsupported("the loss reads a part of the batch that is not a plain tensor")
 
-    __getitem__ = __iter__ = __getattr__ = __eq__ = __repr__ = __array__ = _refuse  # type: ignore[assignment]
-    __class__ = property(_refuse)  # type: ignore[assignment]
+    __getitem__ = __iter__ = __getattr__ = __eq__ = __repr__ = __array__ = _refuse
+    __class__ = property(_refuse)
 
 
 class VectorizedPass:
@@ -61,7 +61,8 @@ class VectorizedPass:
         """All rows and losses. Chunks are cut further when memory runs out or samples branch."""
         budget = working_budget(self._device) if chunk_size is None else math.inf
         size = chunk_size or n
-        collector, losses = Collector(self._params, n), {}
+        collector = Collector(self._params, n)
+        losses: dict[int, Tensor] = {}
         queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
         random_state = RandomState(self._saved.found.generators)
         with _vmap_friendly_kernels(self._saved.found.modules):
@@ -74,13 +75,11 @@ class VectorizedPass:
                 count = len(samples)
                 if count < n:
                     self._saved.rewind()
-                before = RandomState() if count < n else random_state
                 try:
                     share = budget / count if count > 1 and not self._sample_bytes else math.inf
                     chunk, loss = self._chunk(take(batch, n, samples), count, n, share)
                 except Branched as branch:
-                    # Sorting samples by a random branch, and then drawing again, would bias it.
-                    if depth == _MAX_BRANCHINGS or before.torch_moved():
+                    if depth == _MAX_BRANCHINGS:
                         raise branch.where from None
                     for side in (False, True):
                         group = [i for i, t in zip(samples, branch.taken, strict=True) if t == side]

@@ -12,12 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad.gradients.engine import Unsupported
 from funcgrad.state.batch import tensors_in
-from funcgrad.state.graph import leaves_of, nodes_of
+from funcgrad.state.graph import BACKWARDS, leaves_of, nodes_of
 from funcgrad.state.private import physical, storage_key, transform_level
 from funcgrad.state.reach import Reach
 from funcgrad.state.source import current_line, describe_error
 
-BACKWARDS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
 _OPERATORS = {f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 

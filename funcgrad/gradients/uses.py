@@ -52,7 +52,7 @@ class Use:
 
 
 class Uses(Mapping[str, Sequence[Use]]):
-    """A read-only mapping from each parameter's name to its uses, in the order in which they ran."""
+    """A read-only mapping from each parameter's name to its uses, in the order they ran."""
 
     def __init__(self, uses: Mapping[str, Sequence[Use]]) -> None:
         self._uses = dict(uses)

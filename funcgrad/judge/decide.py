@@ -162,9 +162,9 @@ class _Hearing:
         return True
 
     def _was_bad_luck(self) -> bool:
-        """Whether one route's extra error is an accident of these weights, such as a ReLU that flips.
+        """Whether one route's extra error is an accident of these weights, like a flipped ReLU.
 
-        Swamping and underflow come back at weights that are a little different. An accident does not.
+        Swamping and underflow come back at slightly different weights. An accident does not.
         """
         errors, sides = rules.relative_errors(self.evidence), rules.damaged_sides(self.evidence)
         side = sides[0]

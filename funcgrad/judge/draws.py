@@ -10,11 +10,12 @@ from torch import Tensor
 
 from funcgrad.state.private import TorchDispatchMode, op_name
 
-RANDOM_OPS = frozenset(
-    "rand rand_like randn randn_like randint randint_like randperm random_ uniform_ normal normal_ "
-    "bernoulli bernoulli_ exponential_ cauchy_ log_normal_ geometric_ multinomial poisson binomial "
-    "_standard_gamma _sample_dirichlet native_dropout".split()
-)
+RANDOM_OPS = {
+    *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),
+    *("random_", "uniform_", "normal", "normal_", "bernoulli", "bernoulli_", "native_dropout"),
+    *("exponential_", "cauchy_", "log_normal_", "geometric_", "multinomial", "poisson"),
+    *("binomial", "_standard_gamma", "_sample_dirichlet"),
+}
 
 
 class NeedsDraws(BaseException):

@@ -19,14 +19,23 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad.judge.draws import RANDOM_OPS, NeedsDraws, drawn, is_portable, with_draw
 from funcgrad.state.batch import tensors_in
+from funcgrad.state.graph import BACKWARDS
 from funcgrad.state.memory import widest
 from funcgrad.state.preserve import eager, patched
-from funcgrad.state.private import TorchDispatchMode, op_name, storage_key, written_arguments
+from funcgrad.state.private import (
+    TorchDispatchMode,
+    load_compiler,
+    op_name,
+    see_through,
+    storage_key,
+    written_arguments,
+)
 from funcgrad.state.source import is_ours
 
 _aten = torch.ops.aten
 _finfo = torch.finfo
 _REAL = (torch.float16, torch.bfloat16, torch.float32)
+_BACKWARDS = {function: see_through(function) for function in BACKWARDS}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
 
 
@@ -83,9 +92,9 @@ class Widening(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is _aten.lift_fresh.default:
             return self._widen(args[0])
-        if func is _aten.view.dtype and args[0].dtype == self.dtype:
-            if args[1].itemsize < self.dtype.itemsize:
-                raise RuntimeError(f"the code reads a float's bits as {args[1]}")
+        reinterprets = func is _aten.view.dtype and args[0].dtype == self.dtype
+        if reinterprets and args[1].itemsize < self.dtype.itemsize:
+            raise RuntimeError(f"the code reads a float's bits as {args[1]}")
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         written = tensors_in(written_arguments(func, args, kwargs))
@@ -127,6 +136,9 @@ class _Constants(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if func in _BACKWARDS:
+            with self:  # A checkpoint must recompute with the constants of its forward pass.
+                return _BACKWARDS[func](*args, **kwargs)
         for device in self._devices:
             if torch.is_autocast_enabled(device):
                 self._widening.wider(torch.get_autocast_dtype(device))
@@ -149,6 +161,7 @@ def replaying(widening: Widening, working: torch.dtype) -> Iterator[None]:
         dtype = dtype or torch.get_default_dtype()
         return _finfo(torch.float32 if theirs and dtype == torch.float64 else dtype)
 
+    load_compiler()
     torch.set_default_dtype(widening.dtype)
     constants = _Constants(widening, _finfo(torch.float32).eps if narrow else None)
     try:

@@ -42,7 +42,8 @@ def map_leaves(
 def _rebuild_mapping(original: Any, items: dict[Any, Any]) -> Any:
     if not isinstance(original, (dict, UserDict)):
         # A shallow copy of another mapping may share its store with the user's.
-        return type(original)(items) if isinstance(original, MutableMapping) else items
+        rebuild: Any = type(original)
+        return rebuild(items) if isinstance(original, MutableMapping) else items
     clone = copy.copy(original)
     for key, value in items.items():
         clone[key] = value

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
+
+BACKWARDS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 
 
 def nodes_under(roots: Iterable[Node | None]) -> list[Node]:

@@ -16,7 +16,7 @@ from funcgrad.state.stand_ins import stand_ins
 def initialise_lazy(model: nn.Module, forward: Callable[[], object]) -> None:
     """Give lazy modules their shapes with one forward pass, as the user's first call would."""
     if not isinstance(model, nn.Module) or not any(
-        isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()  # type: ignore[misc]
+        isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
         for module in model.modules()
     ):
         return

@@ -73,7 +73,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     if device.type != "cpu" or size < 2**22:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).view(tuple(shape)).data
 
 
 def widest(device: torch.device) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -11,12 +12,20 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode as _DispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
-__all__ = ["BatchNorm", "TorchDispatchMode"]
+__all__ = ["BatchNorm"]
 
 _C: Any = torch._C
 _functorch: Any = _C._functorch
+
+
+class TorchDispatchMode(_DispatchMode):
+    """Sees every op below autograd, those of the backward pass too."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -27,7 +36,7 @@ def unobserved() -> Iterator[None]:
 
 
 def swap_contents(a: Tensor, b: Tensor) -> None:
-    """Exchange values, `.grad` and autograd state, while both Python objects keep their identity."""
+    """Exchange values, `.grad` and autograd state, while the Python objects stay the same."""
     torch.clear_autocast_cache()  # Its weak references would block the exchange.
     _C._swap_tensor_impl(a, b)
 
@@ -137,9 +146,17 @@ def output_shapes(node: Any) -> list[tuple[int, ...]]:
 
 
 def see_through(function: Any) -> Callable[..., Any]:
-    """A `torch.nn.functional` function whose inner calls a `TorchFunctionMode` gets to see."""
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
-    return FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+    """One of PyTorch's Python functions, changed to run its body with a `TorchFunctionMode` on."""
+    checks = dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
+    scope = function.__globals__ | checks
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def load_compiler() -> None:
+    """Dispatch modes import the compiler on first use, and it keeps what is patched then."""
+    importlib.import_module("torch._dynamo")
 
 
 def shares_memory(tensor: Tensor) -> bool:

@@ -25,19 +25,16 @@ class RandomState:
         for generator, state in zip(self._generators, self._states, strict=True):
             _set(generator, state)
 
-    def torch_moved(self) -> bool:
-        return any(not torch.equal(_get(g), state) for g, state in self._pairs(tensors=True))
-
     def python_moved(self) -> bool:
         """Whether Python's `random` or NumPy drew a number."""
-        return any(not _same(_get(g), state) for g, state in self._pairs(tensors=False))
+        return any(not _same(_get(g), state) for g, state in self._python_pairs())
 
     def python_fingerprint(self) -> bytes:
-        return pickle.dumps([state for _, state in self._pairs(tensors=False)])
+        return pickle.dumps([state for _, state in self._python_pairs()])
 
-    def _pairs(self, tensors: bool) -> list[tuple[Any, Any]]:
+    def _python_pairs(self) -> list[tuple[Any, Any]]:
         pairs = zip(self._generators, self._states, strict=True)
-        return [(g, state) for g, state in pairs if isinstance(state, torch.Tensor) == tensors]
+        return [(g, state) for g, state in pairs if not isinstance(state, torch.Tensor)]
 
 
 class _DeviceGenerator:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 import os
 import sys
 import sysconfig
@@ -23,7 +22,6 @@ from funcgrad.state.private import next_sequence_number, running_node, sequence_
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_APPLY = torch.autograd.Function.apply.__code__
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -53,7 +51,10 @@ def _applying_line() -> str:
     if torch.is_grad_enabled():
         return ""
     frames = traceback.walk_stack(sys._getframe(1))
-    return _first_users(itertools.dropwhile(lambda pair: pair[0].f_code is not _APPLY, frames))
+    for frame, _ in frames:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
+            break
+    return _first_users(frames)
 
 
 def calling_package() -> str:

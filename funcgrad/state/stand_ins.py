@@ -29,7 +29,7 @@ class StaleGraphError(ValueError):
 def stand_ins(
     found: Reach, convert: Convert = Tensor.clone, *, tensors: Sequence[Tensor] | None = None
 ) -> Iterator[None]:
-    """Within the block each tensor holds `convert(tensor)`, which must be a copy, and no `.grad`."""
+    """In the block each tensor holds `convert(tensor)`, which must be a copy, and no `.grad`."""
     tensors = found.tensors if tensors is None else tensors
     # TorchScript holds the contents and not the Python objects.
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in found.modules)
@@ -73,7 +73,7 @@ def _put_data(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
 
 
 def _copies(tensors: Sequence[Tensor], convert: Convert) -> dict[int, Tensor]:
-    """Converted copies by id. Tensors that share memory still do, as views of a flat buffer must."""
+    """Converted copies by id. Tensors that share memory, like views of a buffer, still do."""
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         plain = type(tensor) in (Tensor, nn.Parameter)

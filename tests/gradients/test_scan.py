@@ -1,0 +1,131 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
+
+import funcgrad
+from tests.oracle import backward_rows, flat, unchanged
+from tests.processes import run_ranks
+
+
+def loss_fn(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def build(dtype=torch.float64):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(10, 12), nn.Tanh(), nn.Linear(12, 3)).to(dtype)
+    return model, TensorDataset(torch.randn(23, 10).to(dtype), torch.randint(3, (23,)))
+
+
+def assert_scan(result, model, data, samples=range(23)):
+    rows = backward_rows(model, [lambda i=i: loss_fn(model, data[i : i + 1]) for i in samples])
+    finite = flat(rows).isfinite().all(1)
+    assert result.indices.tolist() == list(samples)
+    torch.testing.assert_close(
+        result.norms.double(),
+        flat(rows).norm(dim=1),
+        equal_nan=True,
+        check_dtype=False,
+        rtol=1e-6,
+        atol=0,
+    )
+    torch.testing.assert_close(dict(result.mean), {k: g[finite].mean(0) for k, g in rows.items()})
+    torch.testing.assert_close(
+        dict(result.variance), {k: g[finite].var(0) for k, g in rows.items()}
+    )
+    good = flat(rows)[finite]
+    assert result.noise_scale == pytest.approx(
+        float(good.var(0).sum() / good.mean(0).square().sum()), 1e-5
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda data: DataLoader(data, 5),
+        lambda data: DataLoader(data, 4, shuffle=True, drop_last=True),
+        lambda data: DataLoader(data, batch_sampler=[list(range(22, 9, -1)), list(range(12))]),
+        lambda data: (data[i : i + 7] for i in range(0, 23, 7)),
+    ],
+)
+def test_in_data_set_order(load, dtype):
+    model, data = build(dtype)
+    with unchanged(model):
+        result = funcgrad.scan(model, loss_fn, load(data))
+    assert_scan(result, model, data)
+    torch.testing.assert_close(
+        result.losses, F.cross_entropy(model(data[:][0]), data[:][1], reduction="none")
+    )
+
+
+def test_a_sampler_that_leaves_samples_out():
+    model, data = build()
+    loader = DataLoader(data, 2, sampler=SubsetRandomSampler([9, 3, 20]))
+    assert_scan(funcgrad.scan(model, loss_fn, loader), model, data, [3, 9, 20])
+
+
+def test_largest_and_nonfinite():
+    model, data = build()
+    data.tensors[0][4], data.tensors[0][17, 0] = torch.nan, 0.0
+    result = funcgrad.scan(model, loss_fn, DataLoader(data, 5))
+    assert_scan(result, model, data)
+    assert result.nonfinite == [4]
+    assert result.largest(3) == result.norms.nan_to_num(0).topk(3).indices.tolist()
+    assert "1 of them (4)" in " ".join(str(result).split())
+    assert result.plot().axes
+
+
+def test_the_mean_keeps_small_terms():
+    batches = [torch.ones(1, 1).double() + 2.0**-49 * (i > 0) for i in range(256)]
+    result = funcgrad.scan(nn.Linear(1, 1).double(), lambda m, x: m(x).sum(), batches)
+    assert result.mean["weight"].item() == 1 + 2.0**-49 * 255 / 256
+
+
+@pytest.mark.parametrize(
+    ("loader", "words"), [([], "no samples"), (torch.ones(3, 10), "pass .batch.")]
+)
+def test_bad_loader(loader, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        funcgrad.scan(build()[0], loss_fn, loader)
+
+
+def scan_every_way():
+    model, data = build()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(rank)
+    loaders = [
+        DataLoader(data, 4, sampler=DistributedSampler(data)),
+        DataLoader(data, 4, shuffle=True),
+        DataLoader(data, 50),  # Some ranks get nothing.
+        [data[i : i + 5] for i in range(0, 23, 5)],
+        [tuple(t.tensor_split(ranks)[rank] for t in data.tensors)],
+    ]
+    return [funcgrad.scan(model, loss_fn, loader) for loader in loaders]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ranks_share_the_work_and_the_result(ranks):
+    for results in run_ranks(scan_every_way, ranks):
+        for result in results:
+            assert_scan(result, *build())
+
+
+def scan_while_a_rank_dies():
+    model, data = build()
+
+    def fatal(model, batch):
+        return os._exit(1) if dist.get_rank() else loss_fn(model, batch)
+
+    with pytest.raises(RuntimeError) as caught:
+        funcgrad.scan(model, fatal, DataLoader(data, 4), timeout=20)
+    return str(caught.value)
+
+
+def test_a_dead_rank_ends_the_others():
+    assert "lost contact" in run_ranks(scan_while_a_rank_dies, 2, killed=[1])[0]
