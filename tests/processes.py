@@ -5,6 +5,7 @@ import inspect
 import multiprocessing
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -62,8 +63,7 @@ def _run_rank(rank, world_size, path, module_name, function_name, folder):
         spec = importlib.util.spec_from_file_location(module_name, path)
         module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+        os.environ["GLOO_SOCKET_IFNAME"] = _loopback()
         dist.init_process_group(
             "gloo",
             init_method=(folder / "store").as_uri(),
@@ -80,3 +80,24 @@ def _run_rank(rank, world_size, path, module_name, function_name, folder):
     except BaseException:
         (folder / f"error{rank}").write_text(f"On rank {rank}:\n{traceback.format_exc()}")
         raise
+
+
+def torchrun(script, ranks=2):
+    """What `torchrun` prints for a script, with the ranks joined on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *options, str(script)],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": _loopback()},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def _loopback():
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

@@ -103,7 +103,10 @@ def proven_backward(inquiry: Inquiry) -> tuple[list[Cause], Inquiry]:
             if inquiry.open and (not repaired.open or (sum(moved) == 1 and nearer)):
                 name = f"{function.__name__}.backward"
                 outcome = "a smaller gap remains" if repaired.open else "the routes agree"
-                message = f"{name} is not the derivative of its forward. With autograd in its place, {outcome}."
+                message = (
+                    f"{name} is not the derivative of its forward. With autograd in its "
+                    f"place, {outcome}."
+                )
                 remedy = (
                     "Check its formula, and that it reads all of grad_output and writes to neither "
                     "that nor a saved tensor. funcgrad.check_backward tests it alone."
@@ -122,7 +125,10 @@ def proven_backward(inquiry: Inquiry) -> tuple[list[Cause], Inquiry]:
                         f"the losses agree, but {inquiry.trial.names[side]} detaches a tensor, and "
                         "loses the gradient that flows through it. Without that, the routes agree."
                     )
-                    remedy = "Keep the tensor in the graph; across processes, use a differentiable gather."
+                    remedy = (
+                        "Keep the tensor in the graph; across processes, use a "
+                        "differentiable gather."
+                    )
                     causes.append(Cause("backward", f"detach at {line}", message, remedy))
                     inquiry.names = []
                     return causes, inquiry

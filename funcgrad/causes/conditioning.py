@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -34,7 +35,10 @@ def _first_calls(
             if tensor.requires_grad:
                 tensor.register_hook(partial(gradient, (label, f"{kind} gradient")))
 
-    watch = partial(observing, trial.model, partial(value, "input"), partial(value, "output"))
+    def watch() -> AbstractContextManager[None]:
+        seen.clear()
+        return observing(trial.model, partial(value, "input"), partial(value, "output"))
+
     trial.run(side, dtype, watch)
     return seen
 

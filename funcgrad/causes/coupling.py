@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -25,9 +25,12 @@ class _FirstCall:
         self.inputs: dict[str, Tensor] = {}
         self.outputs: dict[str, Tensor] = {}
         self.grads: dict[str, Tensor] = {}
-        trial.run(
-            side, dtype, partial(observing, trial.model, partial(_keep, self.inputs), self._after)
-        )
+        self._model = trial.model
+        trial.run(side, dtype, self._watch)
+
+    def _watch(self) -> AbstractContextManager[None]:
+        self.inputs, self.outputs, self.grads = {}, {}, {}
+        return observing(self._model, partial(_keep, self.inputs), self._after)
 
     def _after(self, label: str, out: Tensor) -> None:
         if label not in self.outputs and out.requires_grad:
@@ -96,7 +99,10 @@ def sample_coupling(inquiry: Inquiry) -> tuple[list[Cause], Inquiry | None]:
             break
     else:
         return [], None
-    message = f"in {where}, a sample's result depends on the other samples, and the routes group them differently."
+    message = (
+        f"in {where}, a sample's result depends on the other samples, and the routes group "
+        "them differently."
+    )
     remedy = (
         "Compute this step on the whole batch in both routes, for example by gathering its inputs."
     )

@@ -79,11 +79,17 @@ def _describe(inquiry: Inquiry, side: int, closes: bool) -> Cause:
         what = f"clips .grad with {edit.function} {when}"
         remedy = "Clip once, after the last backward pass, and in the same way in both routes."
     elif counted and max(whole) > 1:
-        what = f"counts its {count} backward passes {listing(whole, 8)} times: .grad is not cleared between them"
+        what = (
+            f"counts its {count} backward passes {listing(whole, 8)} times: .grad is not "
+            "cleared between them"
+        )
         remedy = "Clear .grad before each pass whose gradient is read, or use torch.autograd.grad."
     elif counted and 0 in whole:
         edit = next((e for e in edits if e.passes_before < count), edit)
-        what = f"keeps only {sum(whole)} of its {count} backward passes: .grad is cleared or overwritten"
+        what = (
+            f"keeps only {sum(whole)} of its {count} backward passes: .grad is cleared or "
+            "overwritten"
+        )
         remedy = "Clear .grad once, before the first pass, and add to it instead of assigning."
     else:
         factor = inquiry.factor(trace.delivered, trace.final, changed)

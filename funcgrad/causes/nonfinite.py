@@ -107,7 +107,8 @@ def nonfinite_op(trial: Trial, side: int) -> list[Cause]:
     steps = [f"{origin.infinity} makes an infinity"] if origin.infinity else []
     steps += [f"{origin.nan} makes a NaN"] if origin.nan else []
     remedy = (
-        "Keep that op's input in its safe range, with a clamp, an epsilon or a wider dtype. A branch "
+        "Keep that op's input in its safe range, with a clamp, an epsilon or a wider "
+        "dtype. A branch "
         "that torch.where or a mask discards still takes part in backward."
     )
     where = origin.nan if origin.deliberate and origin.nan else origin.infinity or origin.nan

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcgrad.judge.draws import RANDOM_OPS, drawn
+from funcgrad.judge.draws import RANDOM_OPS, drawn, is_shuffle
 from funcgrad.state.private import TorchDispatchMode, op_name, running_node, unobserved
 from funcgrad.state.source import Locator, Place, current_line
+
+
+class Draw(NamedTuple):
+    place: Place
+    mark: tuple[int, float]
+    """A fingerprint of the numbers."""
+    in_backward: bool
+    shuffle: bool
 
 
 class OpLog(TorchDispatchMode):
     def __init__(self, locator: Locator) -> None:
         super().__init__()
         self._locator = locator
-        self.draws: list[tuple[Place, tuple[int, float], bool]] = []
-        """Where, a fingerprint of the numbers, and whether it was during a backward pass."""
+        self.draws: list[Draw] = []
         self.counts: dict[tuple[str, str], list[float]] = defaultdict(list)
         """By what was counted and the source line, the value at each call."""
 
@@ -29,9 +36,9 @@ class OpLog(TorchDispatchMode):
             with unobserved():
                 values = drawn(func, result).flatten().cpu().double()
                 mark = float(values @ torch.arange(1, len(values) + 1, device="cpu").double().sin())
-            self.draws.append(
-                (self._locator.here(), (len(values), mark), running_node() is not None)
-            )
+            shuffle = is_shuffle(func, drawn(func, result))
+            late = running_node() is not None
+            self.draws.append(Draw(self._locator.here(), (len(values), mark), late, shuffle))
         elif running_node() is None and (count := _count(name, args, result)):
             self.counts[count[0], current_line()].append(count[1])
         return result

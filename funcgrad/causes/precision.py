@@ -145,7 +145,8 @@ def underflow(trial: Trial, side: int, error: float, healthy: int | None) -> lis
     for site, (lost, share, dtype) in sites.items():
         if lost > max(min(error, 1.0) / 8, 2 * harmless.get(site, (0.0,))[0]):
             message = (
-                f"in {trial.names[side]}, values fall below the range of {dtype}: {share:.0%} of an "
+                f"in {trial.names[side]}, values fall below the range of {dtype}: "
+                f"{share:.0%} of an "
                 f"op's entries become zero, and its result is {lost:.0%} wrong."
             )
             remedy = (

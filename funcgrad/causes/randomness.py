@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from funcgrad.causes.inquiry import Inquiry
-from funcgrad.judge.draws import RANDOM_OPS, drawn
+from funcgrad.causes.op_log import Draw
+from funcgrad.judge.draws import RANDOM_OPS, drawn, is_shuffle
 from funcgrad.report.data import Cause
 from funcgrad.state.private import TorchDispatchMode, op_name
 
@@ -25,12 +27,18 @@ _REMEDY = (
 class _Expectations(TorchDispatchMode):
     """Replaces each draw by a constant, which for dropout's mask means no dropout."""
 
+    def __init__(self, shuffles: bool) -> None:
+        super().__init__()
+        self._shuffles = shuffles
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = op_name(func).removesuffix("_like").rstrip("_")
         if op_name(func) not in RANDOM_OPS:
             return result
         draw = drawn(func, result)
+        if is_shuffle(func, draw) != self._shuffles:
+            return result
         if name == "native_dropout":
             return args[0].clone(), draw.fill_(True)
         if name == "randperm":
@@ -56,36 +64,47 @@ def _reseeded_python() -> Iterator[None]:
 
 
 def randomness(inquiry: Inquiry) -> tuple[list[Cause], Inquiry]:
-    """The cause, and the inquiry with the randomness switched off."""
-    names = inquiry.trial.names
-    draws = [trace.ops.draws for trace in inquiry.traces]
-    marks = [{mark for _, mark, _ in side} for side in draws]
-    odd = [(s, d) for s in (1, 0) for d in draws[s] if d[1] not in marks[1 - s]]
-    if not odd:
-        # The same numbers, used in another order, are different numbers too.
-        orders = [list(dict.fromkeys(mark for _, mark, _ in side)) for side in draws]
-        users = [[place.module for place, _, late in side if not late] for side in draws]
-        if orders[0] == orders[1] and (users[0] == users[1] or None in users[0] + users[1]):
-            return _python_randomness(inquiry), inquiry
-        odd = [(1, draws[1][0])]
-    calm = inquiry.under(_Expectations)
-    if not any(
-        calm.apart(before, after) for before, after in zip(inquiry.grads, calm.grads, strict=True)
-    ):
-        return [], inquiry  # A shuffle, say: the numbers do not matter.
-    side, (place, _, in_backward) = odd[0]
-    outcome = "a gap remains" if calm.open else "the routes agree"
-    if in_backward:
-        message = f"{names[side]} draws new random numbers when it recomputes its forward pass"
+    """The causes, and the inquiry with the randomness switched off."""
+    causes = []
+    for shuffles in (False, True):
+        odd = _first_odd(
+            [[d for d in t.ops.draws if d.shuffle == shuffles] for t in inquiry.traces]
+        )
+        if odd is None or not inquiry.open:
+            continue
+        calm = inquiry.under(partial(_Expectations, shuffles))
+        # A shuffle changes how any other bug turns out, so it is only blamed if it is the whole
+        # gap.
+        matters = not calm.open if shuffles else any(map(calm.apart, inquiry.grads, calm.grads))
+        if matters:
+            causes.append(_cause(inquiry.trial.names[odd[0]], odd[1], closed=not calm.open))
+            inquiry = calm
+    return causes + _python_randomness(inquiry), inquiry
+
+
+def _first_odd(draws: list[list[Draw]]) -> tuple[int, Draw] | None:
+    """A route, and a draw of it that the other route does not make, or uses elsewhere."""
+    marks = [dict.fromkeys(draw.mark for draw in side) for side in draws]
+    for side in (1, 0):
+        if odd := [draw for draw in draws[side] if draw.mark not in marks[1 - side]]:
+            return side, odd[0]
+    users = [[draw.place.module for draw in side if not draw.in_backward] for side in draws]
+    moved = users[0] != users[1] and None not in users[0] + users[1]
+    return (1, draws[1][0]) if moved or list(marks[0]) != list(marks[1]) else None
+
+
+def _cause(name: str, draw: Draw, closed: bool) -> Cause:
+    message, remedy = "the routes draw different random numbers", _REMEDY
+    if draw.in_backward:
+        message = f"{name} draws new random numbers when it recomputes its forward pass"
         remedy = "Restore the random state before recomputing: checkpoint(preserve_rng_state=True)."
-    else:
-        message, remedy = "the routes draw different random numbers", _REMEDY
-    message = f"{message}. With the randomness switched off, {outcome}."
-    return [Cause("randomness", str(place), message, remedy)], calm
+    outcome = "the routes agree" if closed else "a gap remains"
+    message += f". With the randomness switched off, {outcome}."
+    return Cause("randomness", str(draw.place), message, remedy)
 
 
 def _python_randomness(inquiry: Inquiry) -> list[Cause]:
-    if inquiry.traces[0].python_random == inquiry.traces[1].python_random:
+    if not inquiry.open or inquiry.traces[0].python_random == inquiry.traces[1].python_random:
         return []
     for side in (1, 0):
         if inquiry.apart(inquiry.grads[side], inquiry.rerun(side, _reseeded_python)):

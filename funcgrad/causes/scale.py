@@ -19,7 +19,8 @@ def _counts(inquiry: Inquiry) -> Iterator[tuple[float, str]]:
         count = len(inquiry.traces[side].passes)
         yield (
             count,
-            f"the {count} {inquiry.trial.pieces or 'backward passes of ' + inquiry.trial.names[side]}",
+            f"the {count} "
+            f"{inquiry.trial.pieces or 'backward passes of ' + inquiry.trial.names[side]}",
         )
     with suppress(TypeError, ValueError):
         yield (size := count_samples(inquiry.trial.batch)), f"the batch size, {size}"
@@ -45,8 +46,10 @@ def what_it_equals(inquiry: Inquiry, c: float) -> str:
             return f"one over {what}"
     for count, what in counts[:1]:
         divisor = count / c
-        if 1 < round(divisor) <= 16 * count and math.isclose(
-            divisor, round(divisor), rel_tol=close
+        if (
+            round(divisor) % count
+            and 1 < divisor <= 16 * count
+            and math.isclose(divisor, round(divisor), rel_tol=close)
         ):
             return f"{what}, divided by {round(divisor)}"
     return ""

@@ -67,7 +67,8 @@ def _by_counts(
                 return [c * s for s in shares], line, f"are weighted by size, and {held}", ""
             remedy = (
                 f"Multiply each mean by its share of the {sum(counts):.7g} {what} of the whole "
-                f"batch. Or sum the terms without taking means, and divide once by {sum(counts):.7g}."
+                "batch. Or sum the terms without taking means, and divide once by "
+                f"{sum(counts):.7g}."
             )
             return [c * s for s in shares], line, f"are weighted equally, but {held}", remedy
     return None
@@ -97,7 +98,8 @@ def _reweighting(
     _, line, how, remedy = found or (weights, "", "have the wrong weights", "")
     message = (
         f"the {len(parts)} {pieces} of {names[side]} {how}. Multiplied by "
-        f"{listing(weights, _SHOWN)}, they give {'some of ' if partly else ''}the gradient of {names[1 - side]}."
+        f"{listing(weights, _SHOWN)}, they give {'some of ' if partly else ''}the "
+        f"gradient of {names[1 - side]}."
     )
     cause = Cause("weighting", line or parts[0].line, message, remedy or "Apply those weights.")
     return Reweighting(cause, side, mix(parts, weights), loss)

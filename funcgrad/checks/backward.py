@@ -125,7 +125,8 @@ def _hear(trial: Trial, fn: Function, reference: Function | None, scenario: Scen
         return examine(replace(trial, routes=(scenario.route(reference), scenario.route(fn))))
     if scenario.layout == "dense":
         return _against_differences(trial, fn, scenario)
-    # The dense case has been checked, so it is the reference for the same values laid out otherwise.
+    # The dense case has been checked, so it is the reference for the same values laid out
+    # otherwise.
     routes = scenario.route(_with_private_gradients(fn)), scenario.route(fn)
     trial = replace(
         trial, routes=routes, names=("a contiguous copy of the gradient", trial.names[1])
@@ -166,10 +167,11 @@ def _against_differences(trial: Trial, fn: Function, scenario: Scenario) -> Repo
         (row.allowed for row in rows.values() if row.allowed and row.allowed < 1), default=1.0
     )
     evidence = (
-        f"fn fails in float64 ({refusal}), so the finite differences were taken in its own precision. "
+        f"fn fails in float64 ({refusal}), so the finite differences were taken in its "
+        "own precision. "
         "This check is less sensitive."
         if refusal
-        else "float64 finite differences in four directions an input, with their own error estimate."
+        else "float64 finite differences in four directions an input, with an error estimate."
     ) + f" It misses a relative error below about {allowed:.0e}."
     bad = [name for name, row in rows.items() if row.verdict is Verdict.MISMATCH]
     causes = nonfinite_op(trial, 0) if verdict is Verdict.NONFINITE else []

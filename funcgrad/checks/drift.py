@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -50,12 +51,10 @@ class _Training:
             for step, batch in enumerate(self._batches):
                 visit(step)
                 trial.model.zero_grad()
-                kept = [] if seed is None else [p.detach().clone() for p in params]
-                for parameter in params if seed is not None else ():
-                    Nudge(step + len(self._batches) * (seed or 0)).apply_(parameter)
-                trial.routes[side](trial.model, private_copy(batch))
-                for parameter, value in zip(params, kept, strict=False):
-                    parameter.detach().copy_(value)
+                with (
+                    nullcontext() if seed is None else _nudged(params, Nudge(step + seed * 10_007))
+                ):
+                    trial.routes[side](trial.model, private_copy(batch))
                 optimizer.step()
                 self._bar.update()
             visit(len(self._batches))
@@ -79,6 +78,15 @@ class _Training:
 
         self.run(0, visit)
         return reports
+
+
+@contextmanager
+def _nudged(params: list[Tensor], nudge: Nudge) -> Iterator[None]:
+    values = [(p.detach().clone(), nudge.apply_(p).detach().clone()) for p in params]
+    yield
+    for parameter, (plain, moved) in zip(params, values, strict=True):
+        # What the route itself wrote to the weights stays.
+        parameter.detach().copy_(torch.where(parameter == moved, plain, parameter))
 
 
 def _distances(reference: list[Tensor], path: list[Tensor]) -> list[float]:
@@ -189,7 +197,8 @@ def _report(reports: list[tuple[int, Report]], drift: Drift) -> Report:
     elif verdict is Verdict.IDENTICAL and any(drift.distance):
         verdict = Verdict.ROUNDING
     ends = (
-        f"After {len(drift.distance)} steps the weights are {figure(drift.distance[-1])} apart, and "
+        f"After {len(drift.distance)} steps the weights are "
+        f"{figure(drift.distance[-1])} apart, and "
         f"runs disturbed only by rounding {figure(drift.control[-1])}. Compared at steps "
         f"{', '.join(str(step) for step, _ in reports)}, counted from 0."
     )

@@ -132,7 +132,8 @@ def _reduction(grads: Gradients, joint: Grads, total: float) -> tuple[str, str]:
     if abs(total - summed / divisor) <= slack:
         return reduction, f"The batch's loss is the {reduction} of the samples' losses."
     return reduction, (
-        f"The batch's loss, {total:.6g}, is neither the samples' losses added up ({summed:.6g}) nor "
+        f"The batch's loss, {total:.6g}, is neither the samples' losses added up "
+        f"({summed:.6g}) nor "
         f"averaged ({summed / n:.6g}). It is nearer to the {reduction}."
     )
 

@@ -80,7 +80,10 @@ class Uses(Mapping[str, Sequence[Use]]):
                 for i, use in enumerate(uses, 1)
             ] or [[name, "unused", "-", "-", "-"]]
         counts = [len(uses) for uses in self.values()]
-        title = f"{len(self)} parameters: {sum(c > 1 for c in counts)} used more than once, {counts.count(0)} unused."
+        title = (
+            f"{len(self)} parameters: {sum(c > 1 for c in counts)} used more than once, "
+            f"{counts.count(0)} unused."
+        )
         return [title, Table(["parameter", "use", "where", "norm", "share"], rows, max_rows=30)]
 
     def __repr__(self) -> str:

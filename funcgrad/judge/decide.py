@@ -36,7 +36,8 @@ class _Hearing:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.notes: list[str] = []
-        # Unobserved and in their own precision first, so that the user's errors surface as they are.
+        # Unobserved and in their own precision first, so that the user's errors surface as they
+        # are.
         outcomes = [trial.run(side) for side in SIDES]
         self.working: list[Grads] = [outcome.grads for outcome in outcomes]
         self.evidence = Evidence.of(self.working[0], self.working[1], outcomes[0].unit)
@@ -118,7 +119,8 @@ class _Hearing:
         reach = ratio(combined(rules.allowances(self.evidence).values()), norm)
         return (
             f"{refusal}, so the noise was estimated by perturbing the weights and inputs at "
-            f"rounding level. This check is less sensitive: it misses a bug below about {reach:.0e}, "
+            "rounding level. This check is less sensitive: it misses a bug below "
+            f"about {reach:.0e}, "
             "and may take lost precision for a mismatch."
         )
 
@@ -177,7 +179,8 @@ class _Hearing:
             errors = [self._error_nearby(s, Nudge(seed, 2.0**-14)) for s in SIDES]
             if not rules.is_damaged(2 * errors[side], errors[1 - side], unit):
                 self.notes.append(
-                    f"Rounding moved {self.trial.names[side]} unusually far, but does not at nearby "
+                    f"Rounding moved {self.trial.names[side]} unusually far, but does "
+                    "not at nearby "
                     "weights. That happens when it tips a ReLU, a maximum or a comparison."
                 )
                 return True

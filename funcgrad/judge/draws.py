@@ -18,10 +18,6 @@ RANDOM_OPS = {
 }
 
 
-class NeedsDraws(BaseException):
-    """The replay met an op that would draw other numbers in float64."""
-
-
 def drawn(func: Any, result: Any) -> Tensor:
     """The random part of an op's result."""
     draw: Tensor = result[1] if op_name(func) == "native_dropout" else result
@@ -36,11 +32,15 @@ def with_draw(func: Any, args: Any, result: Any, draw: Tensor) -> Any:
     return result
 
 
-def is_portable(func: Any, args: Any) -> bool:
+def is_shuffle(func: Any, draw: Tensor) -> bool:
+    """Whether the op only orders data: a permutation, or the seed that a DataLoader takes."""
+    name = op_name(func)
+    return name == "randperm" or (name == "random_" and not draw.ndim and draw.dtype == torch.long)
+
+
+def is_portable(func: Any, draw: Tensor) -> bool:
     """Whether the op draws the same numbers in every dtype: dropout on the CPU, and shuffling."""
-    if func is torch.ops.aten.bernoulli_.float:
-        return bool(args[0].is_cpu)
-    return op_name(func) == "randperm"
+    return (func is torch.ops.aten.bernoulli_.float and draw.is_cpu) or is_shuffle(func, draw)
 
 
 class Recorder(TorchDispatchMode):

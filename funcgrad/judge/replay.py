@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcgrad.judge.draws import RANDOM_OPS, NeedsDraws, drawn, is_portable, with_draw
+from funcgrad.judge.draws import RANDOM_OPS, drawn, is_portable, with_draw
 from funcgrad.state.batch import tensors_in
 from funcgrad.state.graph import BACKWARDS
 from funcgrad.state.memory import widest
@@ -50,6 +50,8 @@ class Widening(TorchDispatchMode):
             self._wider[torch.complex64] = torch.complex128
         self._shadows: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
         self.narrowest = dtype
+        self.needs_draws = False
+        """Whether an op drew other random numbers than it would have in the working run."""
         self.leaked = False
         """Whether values that were rounded outside the replay entered it."""
 
@@ -118,8 +120,7 @@ class Widening(TorchDispatchMode):
         if name not in RANDOM_OPS:
             return result
         if self._draws is None:
-            if not is_portable(func, args):
-                raise NeedsDraws
+            self.needs_draws |= not is_portable(func, drawn(func, result))
         elif self._draws and self._draws[0].shape == drawn(func, result).shape:
             return with_draw(func, args, result, self._draws.popleft())
         return result

@@ -30,7 +30,9 @@ def allowances(evidence: Evidence) -> dict[str, float]:
         norm, error = max(f.replay_norms), sum(f.errors)
         if not evidence.replayed:
             # The routes' own rounding is still in the gap, and only nudging measures it.
-            result[name] = 8 * sum(f.noise) + 16 * unit_roundoff(evidence.replay_dtype) * norm
+            # Few entries give a rougher estimate of it.
+            margin = 3 if f.size >= 16 else 8
+            result[name] = margin * (sum(f.noise) + 2 * unit_roundoff(evidence.replay_dtype) * norm)
             continue
         expected = _MARGIN * error * DOUBLE / unit + 100 * sum(f.noise)
         # Constants made in float32 differ by a rounding, which the gradient may amplify.
@@ -108,5 +110,5 @@ def verdict_of(evidence: Evidence) -> Verdict:
         return Verdict.INCONCLUSIVE
     if damaged_sides(evidence):
         return Verdict.PRECISION_LOSS
-    blind = combined(allowances(evidence).values()) > 2.5 * RUINED * evidence.replay_norm(0)
+    blind = combined(allowances(evidence).values()) > 5 * RUINED * evidence.replay_norm(0)
     return Verdict.INCONCLUSIVE if blind and not evidence.replayed else Verdict.ROUNDING

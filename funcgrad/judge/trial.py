@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.judge.draws import NeedsDraws, Recorder
+from funcgrad.judge.draws import Recorder
 from funcgrad.judge.measure import unit_roundoff
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.replay import Widening, replaying
@@ -24,7 +23,10 @@ from funcgrad.state.stand_ins import stand_ins
 
 SIDES = (0, 1)
 Context = Callable[[], AbstractContextManager[Any]]
-"""Makes an observer or an intervention, which is entered just around the route."""
+"""Makes an observer or an intervention, which is entered just around the route.
+
+A replay with random ops runs twice, so an observer must start afresh each time it is made.
+"""
 
 
 @dataclass(frozen=True)
@@ -61,23 +63,19 @@ class Trial:
         nudge: Nudge | None = None,
     ) -> Outcome:
         """The route's gradients: as the user would get them, or replayed in `dtype`."""
-        try:
-            return self._run(side, dtype, [*self.contexts, *contexts], nudge, None)
-        except NeedsDraws:
-            pass
+        everything = [*self.contexts, *contexts]
+        widening = None if dtype is None else Widening(dtype)
+        outcome = self._run(side, widening, everything, nudge)
+        if widening is None or not widening.needs_draws:
+            return outcome
+        del outcome
         recorder = Recorder()
-        self._run(side, None, [lambda: recorder, *self.contexts], nudge, None)
-        return self._run(side, dtype, [*self.contexts, *contexts], nudge, recorder.draws)
+        self._run(side, None, [lambda: recorder, *self.contexts], nudge)
+        return self._run(side, Widening(widening.dtype, recorder.draws), everything, nudge)
 
     def _run(
-        self,
-        side: int,
-        dtype: torch.dtype | None,
-        contexts: Sequence[Context],
-        nudge: Nudge | None,
-        draws: deque[Tensor] | None,
+        self, side: int, widening: Widening | None, contexts: Sequence[Context], nudge: Nudge | None
     ) -> Outcome:
-        widening = None if dtype is None else Widening(dtype, draws)
         with self.sandbox(widening, nudge) as batch:
             with ExitStack() as stack:
                 for context in contexts:

@@ -35,9 +35,11 @@ class Snapshot:
             self._keep(vars(module), depth=1)
         for helper in found.helpers:
             self._keep(vars(helper), depth=3)
-        for tensor in found.tensors:
-            for hooks in (gradient_hooks(tensor), accumulate_hooks(tensor)):
-                self._keep(hooks, depth=0)
+        self._hooks = [
+            (table, tensor, dict(table(tensor)))
+            for tensor in found.tensors
+            for table in (gradient_hooks, accumulate_hooks)
+        ]
 
     def _keep(self, container: Any, depth: int) -> None:
         self._filled.append((container, container.copy()))
@@ -51,6 +53,10 @@ class Snapshot:
                     self._empty.append(value)
 
     def restore(self) -> None:
+        for table, tensor, hooks in self._hooks:
+            if table(tensor) != hooks:
+                table(tensor).clear()
+                table(tensor).update(hooks)
         for container in filter(None, self._empty):
             container.clear()
         for container, content in self._filled:

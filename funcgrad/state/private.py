@@ -51,12 +51,14 @@ def rebind_hooks(tensor: Any) -> None:
 
 def gradient_hooks(tensor: Any) -> dict[int, Callable[[Tensor], Tensor | None]]:
     """The live dict behind `register_hook`."""
-    return tensor._backward_hooks or {}
+    hooks = tensor._backward_hooks
+    return {} if hooks is None else hooks
 
 
 def accumulate_hooks(tensor: Any) -> dict[int, Callable[[Tensor], None]]:
     """The live dict behind `register_post_accumulate_grad_hook`."""
-    return tensor._post_accumulate_grad_hooks or {}
+    hooks = tensor._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
 
 
 def version(tensor: Tensor) -> int:

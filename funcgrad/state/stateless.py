@@ -24,7 +24,8 @@ class LossModule(nn.Module):
 class StatelessLoss:
     def __init__(self, model: nn.Module, loss_fn: Callable[[Any, Any], Any]) -> None:
         self._module = LossModule(model, loss_fn)
-        # Each slot once: `functional_call` does not restore a slot that it is given under two names.
+        # Each slot once: `functional_call` does not restore a slot that it is given under two
+        # names.
         self._slots = {
             name: tensor
             for path, module in self._module.named_modules()
