@@ -20,6 +20,8 @@ test-downloads: $(VENV)/.test
 
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.speed
+	.venv-bench/bin/python -m benchmarks.sums
+	.venv-bench/bin/python -m benchmarks.scaling
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

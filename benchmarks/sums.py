@@ -4,28 +4,22 @@ Run with `python -m benchmarks.sums`. Contenders take turns, and each one's best
 """
 
 import argparse
-import time
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from tabulate import tabulate
-from torch import nn
 
+from benchmarks.timing import best_times
+from benchmarks.workloads import total_loss, transformer
 from funcgrad import Accumulator, reduce_sum
 from funcgrad.summation.reduce import METHODS
 
 
 def race(contenders, repeats):
     """A table of best times, also as multiples of the first contender's."""
-    times = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, run in contenders.items():
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    baseline = min(next(iter(times.values())))
-    rows = [(name, 1000 * min(taken), min(taken) / baseline) for name, taken in times.items()]
+    times = best_times(contenders, repeats)
+    baseline = next(iter(times.values()))
+    rows = [(name, 1000 * taken, taken / baseline) for name, taken in times.items()]
     return tabulate(rows, headers=["method", "ms", "ratio"], floatfmt=".2f")
 
 
@@ -40,18 +34,12 @@ def reducers(rows, columns):
 
 
 def training_steps(micro_batches):
-    block = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True, norm_first=True)
-    trunk = nn.Sequential(
-        nn.Embedding(8000, 256), nn.TransformerEncoder(block, 4, enable_nested_tensor=False)
-    )
-    head = nn.Linear(256, 10)
-    model = nn.ModuleList([trunk, head])
-    tokens = torch.randint(8000, (micro_batches, 32, 64))
-    labels = torch.randint(10, (micro_batches, 32))
+    model = transformer()[0]
+    batches = [transformer()[1] for _ in range(micro_batches)]
 
     def step(accumulator=None):
-        for x, y in zip(tokens, labels, strict=True):
-            (F.cross_entropy(head(trunk(x).mean(1)), y) / micro_batches).backward()
+        for batch in batches:
+            (total_loss(model, batch) / micro_batches).backward()
             if accumulator is not None:
                 accumulator.add()
         if accumulator is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
@@ -287,6 +288,42 @@ def backward_hook():
     return model, x
 
 
+def hook_after_use(m, x):
+    weight = m.a.weight.T
+    out = m.b(x @ weight)
+    weight.register_hook(lambda g: 2 * g)
+    return out
+
+
+add_pair("hook_after_use", hook_after_use, "loop")
+
+
+# Code that looks at its parameters.
+@animal()
+def inspects_parameters():
+    def forward(m, x):
+        kept = [p for p in m.parameters() if isinstance(p, nn.Parameter) and p.requires_grad]
+        return chain(m, x) * sum(
+            p.sum() * getattr(p, "decay", 1) * m.anchors.get(p, 1) for p in kept
+        )
+
+    model, x = pair(forward)
+    model.a.bias.decay, model.anchors = 0, {model.b.bias: 3}
+    return model, x
+
+
+def tangent(m, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(chain(m, forward_ad.make_dual(x, x.cos()))).tangent
+
+
+add_pair("forward_mode", tangent)
+add_pair(
+    "decays_its_weight", lambda m, x: (m.a.weight.data.mul_(0.9), chain(m, x))[1], "loop", "batched"
+)
+add_pair("one_hot_of_known_size", lambda m, x: chain(m, x) * F.one_hot(x.argmax(1), 12))
+
+
 # Hand-written backward passes and checkpoints.
 class Cube(torch.autograd.Function):
     @staticmethod
@@ -401,7 +438,7 @@ HALF = {"dtype": torch.float32, "unit": 2.0**-8}
 add_pair("autocast", with_autocast(chain), **HALF)
 ZOO["autocast_layer_norm"] = Animal(
     lambda: pair(with_autocast(lambda m, x: m.b(m.norm(m.a(x)))), norm=nn.LayerNorm(12)),
-    "loop",
+    "vmap",
     "batched",
     **HALF,
 )

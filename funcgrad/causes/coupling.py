@@ -14,7 +14,7 @@ from funcgrad.causes.inquiry import Inquiry
 from funcgrad.causes.module_log import observing
 from funcgrad.judge.trial import Trial
 from funcgrad.report.data import Cause
-from funcgrad.state.batch import count_samples, take
+from funcgrad.state.batch import count_samples, map_tensors, take, tensors_in
 from funcgrad.state.private import BatchNorm
 
 
@@ -58,7 +58,7 @@ def _spreads(a: Tensor | None, b: Tensor | None, n: int, tolerance: float) -> bo
 
 def _loss_couples(a: Tensor | None, b: Tensor | None, n: int, tolerance: float) -> bool:
     """Whether the other samples' gradients changed by more than a shared normalisation."""
-    if a is None or b is None or a.shape != b.shape or len(a) != n:
+    if a is None or b is None or a.shape != b.shape or len(a) != n or n in a.shape[1:-1]:
         return False
     a, b = a[1:].flatten().double(), b[1:].flatten().double()
     return bool(a.any()) and float((b - a * (a @ b) / (a @ a)).norm()) > 100 * tolerance * float(
@@ -89,15 +89,24 @@ def sample_coupling(inquiry: Inquiry) -> tuple[list[Cause], Inquiry | None]:
     group, n = sizes[side][0], count_samples(trial.batch)
     if min(group, n) < 2:
         return [], None
-    before = _FirstCall(trial, side, inquiry.dtype)
-    for donor in dict.fromkeys([n - 1, n // 2]):  # The first may be a twin of sample 0.
-        altered = replace(trial, batch=take(trial.batch, n, [donor, *range(1, n)]))
-        where = _first_coupled(
-            before, _FirstCall(altered, side, inquiry.dtype), group, inquiry.tolerance, regrouped
-        )
-        if where:
-            break
-    else:
+    before, tolerance = _FirstCall(trial, side, inquiry.dtype), inquiry.tolerance
+    where = ""
+    for donor in range(n - 1, 0, -max(1, n // 5)):  # Some may be too like sample 0 to tell.
+        swapped = take(trial.batch, n, [donor, *range(1, n)])
+        if regrouped and not where:
+            after = _FirstCall(replace(trial, batch=swapped), side, inquiry.dtype)
+            where = _first_coupled(before, after, group, tolerance)
+        if not where:
+            # Other labels or masks would move the loss's normalisers, so those stay.
+            both = enumerate(zip(tensors_in(swapped), tensors_in(trial.batch), strict=True))
+            inputs = (new if not i or _is_measured(new) else old for i, (new, old) in both)
+            batch = map_tensors(partial(next, inputs), trial.batch)
+            after = _FirstCall(replace(trial, batch=batch), side, inquiry.dtype)
+            pairs = [(g, after.grads.get(label)) for label, g in before.grads.items()]
+            where = (
+                "the loss" if any(_loss_couples(*pair, group, tolerance) for pair in pairs) else ""
+            )
+    if not where:
         return [], None
     message = (
         f"in {where}, a sample's result depends on the other samples, and the routes group "
@@ -122,10 +131,13 @@ def sample_coupling(inquiry: Inquiry) -> tuple[list[Cause], Inquiry | None]:
     return [Cause("sample_coupling", where, message, remedy)], rest
 
 
-def _first_coupled(a: _FirstCall, b: _FirstCall, n: int, tolerance: float, regrouped: bool) -> str:
-    for label, output in a.outputs.items() if regrouped else ():
+def _is_measured(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and bool(tensor.frac().any())
+
+
+def _first_coupled(a: _FirstCall, b: _FirstCall, n: int, tolerance: float) -> str:
+    for label, output in a.outputs.items():
         if _spreads(output, b.outputs.get(label), n, tolerance):
             before = _spreads(a.inputs.get(label), b.inputs.get(label), n, tolerance)
             return f"the code just before {label}" if before else label
-    last = next((label for label in reversed(a.outputs) if label in a.grads), "")
-    return "the loss" if _loss_couples(a.grads.get(last), b.grads.get(last), n, tolerance) else ""
+    return ""

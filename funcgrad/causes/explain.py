@@ -64,12 +64,13 @@ def _mismatch(inquiry: Inquiry, causes: list[Cause]) -> None:
     with _optional():
         found, inquiry = randomness(inquiry)
         causes += found
+    first = len(causes)
     causes += missing_gradient(inquiry)
     if _linear(inquiry, causes):
         return
     with _optional():
         found, uncoupled = sample_coupling(inquiry)
-        causes += found
+        causes[first:first] = found  # Samples that are alone may leave a weight without a gradient.
         if found:
             if uncoupled is not None:
                 _mismatch(uncoupled, causes)
@@ -101,6 +102,10 @@ def _linear(inquiry: Inquiry, causes: list[Cause]) -> bool:
     if not inquiry.open:
         return True
     if (c := inquiry.factor(inquiry.grads[0], inquiry.grads[1])) is not None:
+        passes = [p for trace in inquiry.traces for p in trace.passes if p.arrived]
+        idle = any(not any(g.any() for g in p.delivered.values()) for p in passes)
+        if idle and _apply(inquiry, weighting(inquiry, inquiry.grads), causes):
+            return True  # A micro-batch without targets only dilutes the others.
         scale = scale_cause(inquiry, c)
         causes += [*(proven_backward(inquiry)[0] if inquiry.losses_agree else []), scale]
         return True

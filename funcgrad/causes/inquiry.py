@@ -102,6 +102,8 @@ class Inquiry:
 
     def _loss(self, side: int) -> float | None:
         values = [p.loss for p in self.traces[side].passes if p.loss is not None]
+        if self.traces[side].delivered is None:  # The gradients came from copies of the model.
+            return None
         return sum(values) * (self.factors[side] or 1.0) if values else None
 
     def under(self, *contexts: Context) -> Inquiry:

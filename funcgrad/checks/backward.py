@@ -183,6 +183,12 @@ def _against_differences(trial: Trial, fn: Function, scenario: Scenario) -> Repo
         causes.append(
             Cause("backward", listing(wrong), message, "Check the formula for that input.")
         )
+    if verdict is Verdict.PRECISION_LOSS:
+        lost = listing([name for name, row in rows.items() if row.verdict is verdict])
+        message = "the formula is right in float64, but loses its digits in the working precision."
+        causes.append(
+            Cause("ill_conditioned", lost, message, "Use a wider dtype or a stabler formula.")
+        )
     details = {
         Verdict.NONFINITE: "the gradient",
         Verdict.PRECISION_LOSS: "has damaged the gradient",

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from funcgrad.causes.dtype_branch import reconsidered
 from funcgrad.causes.explain import explain
 from funcgrad.judge.decide import judge
 from funcgrad.judge.trial import Trial
@@ -58,4 +59,5 @@ def examine(trial: Trial, observable: Trial | None = None) -> Report:
     judgement = judge(trial)
     if judgement.report.ok:
         return judgement.report
-    return replace(judgement.report, causes=explain(observable or trial, judgement))
+    report = replace(judgement.report, causes=explain(observable or trial, judgement))
+    return reconsidered(report, judgement, trial.names)

@@ -58,8 +58,9 @@ class Differences:
         rows = {}
         for name in self._trial.params:
             slopes = self._slopes(name, replay[name])
-            if slopes.blur > _SMOOTH:
-                # On a kink the derivative is a convention. A point nearby has none.
+            if slopes.blur > _SMOOTH:  # The entries may be of very different sizes.
+                slopes = min(slopes, self._slopes(name, replay[name], True), key=lambda s: s.blur)
+            if slopes.blur > _SMOOTH:  # On a kink the derivative is a convention. Nearby it is not.
                 slopes = min(slopes, self._slopes_nearby(name), key=lambda s: s.blur)
             norm, error = distance(replay[name]), distance(working[name], replay[name])
             if slopes.gap > slopes.allowed:
@@ -91,14 +92,16 @@ class Differences:
         with self._trial.sandbox():
             for i, parameter in enumerate(self._trial.params.values()):
                 size = max(2.0**-10, 8 * unit_roundoff(parameter.dtype), self._unit**0.25)
-                parameter.detach().add_(pattern(parameter, 50 + i) * (size * _scale(parameter)))
+                parameter.detach().add_(
+                    pattern(parameter, 50 + i) * size * _scales(parameter, False)
+                )
             return self._slopes(name, self._trial.run(0, self._dtype).grads[name])
 
-    def _slopes(self, name: str, gradient: Tensor | None) -> _Slopes:
+    def _slopes(self, name: str, gradient: Tensor | None, relative: bool = False) -> _Slopes:
         parameter = self._trial.params[name]
         found = []
         for seed in range(_DIRECTIONS):
-            direction = pattern(parameter, 10 + seed).detach()
+            direction = pattern(parameter, 10 + seed) * _scales(parameter, relative)
             slope, error = self._slope(name, direction)
             claimed = 0.0 if gradient is None else _dot(gradient, direction)
             found.append((max(abs(slope), abs(claimed)), abs(slope - claimed), error))
@@ -108,22 +111,22 @@ class Differences:
 
     def _slope(self, name: str, direction: Tensor) -> tuple[float, float]:
         """The derivative along `direction` and its error, from the best of a ladder of steps."""
-        scale = _scale(self._trial.params[name])
         centre = self._outputs(name, direction, 0.0)
         cotangents = self._scenario.cotangents(centre)
-        noise = self._unit * combined(distance(centre[i]) for i in cotangents)
         best = (math.nan, math.inf)
         step, smallest = (1e-3, 1e-11) if self._unit < SINGLE else (0.1, 8 * self._unit)
         while step >= smallest:
-            h = 2.0 ** round(math.log2(step * scale))
+            h = 2.0 ** round(math.log2(step))
+            moved = [self._outputs(name, direction, k * h) for k in (-2, -1, 1, 2)]
             a, b, c, d = (
                 sum(_dot(outputs[i], g, centre[i]) for i, g in cotangents.items())
-                for outputs in (self._outputs(name, direction, k * h) for k in (-2, -1, 1, 2))
+                for outputs in moved
             )
+            noise = self._unit * combined(_noise(centre[i], moved[0][i]) for i in cotangents)
             near, far = (c - b) / (2 * h), (d - a) / (4 * h)
             # The fourth difference is tiny for a smooth function, and of full size at a kink.
             error = abs(near - far) + abs(a + d - 4 * (b + c)) / h + 2 * noise / h
-            error += 2 * self._unit * scale / h * abs(near)
+            error += 2 * self._unit / h * abs(near)
             if error > 30 * best[1] or error <= 1e-9 * abs(near):
                 return min(best, ((4 * near - far) / 3, error), key=lambda pair: pair[1])
             if error < best[1] and (near or not best[0] or math.isnan(best[0])):
@@ -158,8 +161,23 @@ def _nonfinite_row(norm: float) -> ParameterFigures:
     return ParameterFigures(norm, math.nan, math.nan, None, None, None, verdict)
 
 
-def _scale(tensor: Tensor) -> float:
-    return distance(tensor) / math.sqrt(max(1, tensor.numel())) or 1.0
+def _scales(tensor: Tensor, relative: bool) -> Tensor:
+    """The unit of each entry's step, a power of two. Masks such as -1e9 or -inf do not move."""
+    sizes = tensor.detach().abs()
+    usual = sizes[(sizes > 0) & sizes.isfinite()].double().cpu()
+    typical = float(usual.kthvalue(len(usual) // 4 + 1).values) if len(usual) else 1.0
+    typical = 1.0 if typical > 1e8 and (sizes < typical).any() else typical
+    scales = (
+        torch.where(sizes > 0, sizes, typical) if relative else torch.full_like(sizes, 2 * typical)
+    )
+    return torch.where(sizes < 1e6 * max(typical, 1.0), scales.log2().round().exp2(), 0)
+
+
+def _noise(centre: Tensor, moved: Tensor) -> float:
+    """The size of the outputs whose rounding enters a difference. A huge constant one does not."""
+    if centre.shape != moved.shape:
+        return math.nan
+    return distance(centre[(centre != moved) | (centre.abs() < 1e6)])
 
 
 def _dot(a: Tensor, b: Tensor, origin: Tensor | None = None) -> float:

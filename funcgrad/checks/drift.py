@@ -33,6 +33,8 @@ class _Training:
         self, trial: Trial, batches: list[Any], optimizer: MakeOptimizer, bar: Any
     ) -> None:
         self._trial, self._batches, self._optimizer, self._bar = trial, batches, optimizer, bar
+        # Under autocast the rounding that matters is coarser than the weights' own.
+        self._size = 2 * max(judge(trial).evidence.units)
 
     def run(self, side: int, visit: Callable[[int], None], seed: int | None = None) -> None:
         """Train on copies. `visit` gets each step's number before it, and one more at the end.
@@ -48,11 +50,18 @@ class _Training:
                     f"optimizer returned a {type(optimizer).__name__}, not an Optimizer. Pass a "
                     "function such as lambda params: torch.optim.SGD(params, lr=0.1)."
                 )
+            if isinstance(optimizer, torch.optim.LBFGS):
+                raise TypeError(
+                    "optimizer returned LBFGS, which needs the loss, and a route gives only "
+                    "gradients. Use an optimizer that steps from .grad alone."
+                )
             for step, batch in enumerate(self._batches):
                 visit(step)
                 trial.model.zero_grad()
                 with (
-                    nullcontext() if seed is None else _nudged(params, Nudge(step + seed * 10_007))
+                    nullcontext()
+                    if seed is None
+                    else _nudged(params, Nudge(step + seed * 10_007, self._size))
                 ):
                     trial.routes[side](trial.model, private_copy(batch))
                 optimizer.step()

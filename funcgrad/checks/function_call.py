@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.state.arguments import Route
-from funcgrad.state.batch import map_leaves, map_tensors, tensors_in
+from funcgrad.state.batch import map_leaves, map_tensors, strided_like, tensors_in
 
 Function = Callable[..., Any]
 
@@ -31,14 +31,18 @@ class Inputs(nn.Module):
 
     def _hold(self, name: str, tensor: Tensor) -> None:
         if tensor.requires_grad:
-            self.register_parameter(name, nn.Parameter(tensor.detach().clone()))
+            self.register_parameter(name, nn.Parameter(_copy(tensor.detach())))
         else:
-            self.register_buffer(name, tensor.clone())
+            self.register_buffer(name, _copy(tensor))
 
     def fresh(self) -> tuple[list[Any], dict[str, Tensor]]:
         """Arguments that the function may write to, and the tensors among them by name."""
-        copies = {name: getattr(self, name).clone() for name in self._names.values()}
+        copies = {name: _copy(getattr(self, name)) for name in self._names.values()}
         return _filled(self._template[0], copies), copies
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return strided_like(tensor, tensor.clone())
 
 
 class _Slot:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcgrad.checks.function_call import Function, Inputs, Scenario, outputs_of
 from funcgrad.report.data import Cause
-from funcgrad.state.batch import fingerprint
+from funcgrad.state.batch import fingerprint, tensors_in
 from funcgrad.state.graph import nodes_of
 from funcgrad.state.private import custom_function, storage_key
 
@@ -20,17 +20,13 @@ def _changed(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
 
 def overwrites(function: Function, model: Inputs) -> list[Cause]:
     """Run it in a sandbox. Values are compared, since kernels write without autograd noticing."""
-    saved: list[tuple[Tensor, Tensor]] = []
-
-    def keep(tensor: Tensor) -> Tensor:
-        saved.append((tensor.detach(), tensor.detach().clone()))
-        return saved[-1][0]
-
     arguments, inputs = model.fresh()
     before = {name: (t.detach().clone(), t.grad_fn) for name, t in inputs.items()}
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        outputs = [out for out in outputs_of(function(*arguments)) if out.requires_grad]
-    names = {f.__name__ for node in nodes_of(*outputs) if (f := custom_function(node))}
+    outputs = [out for out in outputs_of(function(*arguments)) if out.requires_grad]
+    # PyTorch's own ops may use what they saved as scratch space, and know how to.
+    custom = {node: f.__name__ for node in nodes_of(*outputs) if (f := custom_function(node))}
+    names = set(custom.values())
+    saved = [t for node in custom for t in tensors_in(getattr(node, "saved_tensors", ()))]
     who = " or ".join(sorted(names)) or "fn"
     faults = [
         ("forward", f"overwrites {name} without ctx.mark_dirty")
@@ -40,15 +36,13 @@ def overwrites(function: Function, model: Inputs) -> list[Cause]:
         and tensor.grad_fn is before[name][1]
         and _changed([(tensor, before[name][0])])
     ]
-    if _changed(saved):
-        faults.append(("forward", "overwrites a tensor after saving it"))
     cotangents = list(Scenario("").cotangents(outputs).values())
     held = {storage_key(t) for t in inputs.values() if t.layout == torch.strided}
     watched = {
         "grad_output": cotangents,
         **{name: [tensor] for name, tensor in inputs.items()},
         "a saved tensor": [
-            t for t, _ in saved if t.layout == torch.strided and storage_key(t) not in held
+            t for t in saved if t.layout == torch.strided and storage_key(t) not in held
         ],
     }
     copies = {what: [t.detach().clone() for t in tensors] for what, tensors in watched.items()}

@@ -14,7 +14,7 @@ from funcgrad.checks.compare import examine, new_trial
 from funcgrad.checks.routes import in_pieces, whole_batch
 from funcgrad.checks.sum_table import SumTable
 from funcgrad.gradients.engine import FallbackWarning, check_options
-from funcgrad.gradients.per_loss import grads_of
+from funcgrad.gradients.per_loss import rows_on_graph
 from funcgrad.gradients.per_sample import per_sample_grads
 from funcgrad.gradients.result import Gradients, rows_of
 from funcgrad.judge.measure import Grads, combined, distance
@@ -55,7 +55,7 @@ def check_sum(
     check_method(method)
     check_options(engine, chunk_size)
     n = count_samples(batch) if over == "samples" else 0
-    names = ("the joint gradient", f"the sum over {over}")
+    names = ("the joint pass", "the per-loss sum")
     trial = new_trial(model, (whole_batch(loss_fn),) * 2, batch, params, names, over)
     options: dict[str, Any] = {
         "params": list(trial.params),
@@ -67,7 +67,7 @@ def check_sum(
         if over == "samples":
             return per_sample_grads(model, loss_fn, batch, **options)
         # The same forward pass as the joint gradient's, so dropout draws the same masks.
-        return grads_of(loss_fn(model, batch), model, **options)
+        return rows_on_graph(loss_fn(model, batch), model, **options)
 
     joint, total = _joint(trial, loss_fn)
     with trial.sandbox() as own:
@@ -89,7 +89,7 @@ def check_sum(
             term.backward(retain_graph=True)
 
     plain = in_pieces(loss_fn, spans(n, 1), divisor) if over == "samples" else one_by_one
-    names = (names[0], f"the {reduction} over {count} {over}" if count > 1 else names[1])
+    names = (names[0], f"the per-sample {reduction}") if over == "samples" else names
     judged, observable = (
         replace(trial, routes=(trial.routes[0], b), names=names) for b in (summed, plain)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -34,6 +35,20 @@ def muted(hook_tables: Iterable[dict[int, Any]]) -> Iterator[None]:
         for hooks in filter(None, hook_tables):
             undo.callback(hooks.update, hooks.copy())
             hooks.clear()
+        yield
+
+
+@contextmanager
+def retained_grads_kept() -> Iterator[None]:
+    """Every backward pass adds to the `.grad` of a tensor with `retain_grad()`, batched ones too.
+
+    No node tells which tensors those are, so they are looked for among all live objects.
+    """
+    with ExitStack() as undo:
+        for tensor in gc.get_referrers(Tensor):
+            if type(tensor) is Tensor and tensor.retains_grad:
+                undo.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None
         yield
 
 

@@ -45,13 +45,14 @@ def stateless_rows(
 ) -> Result:
     """One forward pass under `vjp`, then `vmap` over its pullback."""
     refuse_scripted(found.modules)
-    stateless = StatelessLoss(model, loss_fn)
+    stateless = StatelessLoss(model, loss_fn, found.held)
     seen: list[tuple[Losses, list[Node], set[str]]] = []
 
     def forward(handles: dict[str, Tensor]) -> Tensor:
         table = stateless.substitutes({id(p): handles[name] for name, p in params.items()})
-        own = map_tensors(Tensor.clone, batch)
-        result = StatelessMode(table, found).run(lambda: stateless(table, own))
+        mode = StatelessMode(table, found)
+        own = map_tensors(lambda tensor: mode.own(tensor, tensor), batch)
+        result = mode.run(lambda: stateless(table, own))
         try:
             losses = separate_losses(result)
         except LossError as error:
@@ -161,6 +162,11 @@ def _pull_all(
                 raise Unsupported(
                     "one loss has a non-finite gradient, which would spoil the others"
                 )
+            if any(
+                gradient_hooks(params[k]) and not g.reshape(len(g), -1).any(1).all()
+                for k, g in chunk.items()
+            ):
+                raise Unsupported("a parameter's hook must not run for a loss that misses it")
             rows = {k: smaller_form(p, len(span), chunk.get(k), []) for k, p in params.items()}
             collector.add(span, rows)
             start = span.stop

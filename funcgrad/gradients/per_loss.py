@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from funcgrad.gradients.backward_pass import retained_grads_kept
 from funcgrad.gradients.engine import check_options, first_that_works
 from funcgrad.gradients.loss_engines import Result, batched_rows, looped_rows, stateless_rows
 from funcgrad.gradients.ordinary import ordinary_runs
@@ -87,12 +88,21 @@ def grads_of(
     """Row k is the gradient of the k-th of `losses`, tensors that are still on their graph.
 
     It runs no forward pass and writes no `.grad`, and the graph stays usable for `backward()`.
+    Finding the tensors with `retain_grad()`, to keep their `.grad`, takes tens of milliseconds.
 
     >>> model = nn.Linear(3, 1)
     >>> out = model(torch.ones(2, 3))
     >>> grads_of({"sum": out.sum(), "mean": out.mean()}, model).norms().tolist()
     [4.0, 2.0]
     """
+    with retained_grads_kept():
+        return rows_on_graph(losses, model, params, chunk_size, engine)
+
+
+def rows_on_graph(
+    losses: Any, model: nn.Module, params: Names, chunk_size: int | None, engine: str
+) -> Gradients:
+    """`grads_of` for a graph that nobody else will look at."""
     chunk_size = check_options(engine, chunk_size)
     selected = trainable(model, params)
     found = reach(model)

@@ -79,6 +79,7 @@ def _rows(
     engine: str,
     saved: Saved,
     batch: Any,
+    may_be_constant: bool = False,
 ) -> Gradients:
     n = count_samples(batch)
     random_state = RandomState(saved.found.generators)
@@ -86,7 +87,11 @@ def _rows(
     def loop() -> tuple[dict[str, Rows], Tensor]:
         random_state.restore()
         # For engine="vmap" one sample is enough to tell the user's errors from the engine's.
-        return _loop(model, loss_fn, params, saved, batch, n, 1 if engine == "vmap" else n)
+        count = 1 if engine == "vmap" else n
+        rows, losses, connected = _loop(model, loss_fn, params, saved, batch, n, count)
+        if not (connected or may_be_constant):
+            raise constant_loss()
+        return rows, losses
 
     def vectorized() -> tuple[dict[str, Rows], Tensor]:
         return VectorizedPass(model, loss_fn, params, saved).run(batch, n, chunk_size)
@@ -104,7 +109,8 @@ def _loop(
     batch: Any,
     n: int,
     count: int,
-) -> tuple[dict[str, Rows], Tensor]:
+) -> tuple[dict[str, Rows], Tensor, bool]:
+    """The first `count` rows and losses, and whether any loss reached a parameter."""
     rows, losses, connected = dense_result(params, count), [], False
     with ordinary_runs(saved) as run:
         for i in range(count):
@@ -116,9 +122,8 @@ def _loop(
                     connected = connected or any(g is not None for g in gradient)
                 write_row(rows.values(), i, gradient)
                 losses.append(loss.detach().clone())
-    if not connected:
-        raise constant_loss()
-    return {name: DenseRows(tensor) for name, tensor in rows.items()}, torch.stack(losses)
+    dense: dict[str, Rows] = {name: DenseRows(tensor) for name, tensor in rows.items()}
+    return dense, torch.stack(losses), connected
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad.gradients.rewrites import REWRITES
 from funcgrad.gradients.stateless_mode import StatelessMode, unsupported
 from funcgrad.gradients.taps import Taps
 from funcgrad.state.private import outside_transforms, physical, see_through
@@ -55,14 +56,14 @@ class SampleMode(StatelessMode):
                 return _multi_head_attention(*args, **kwargs)
         if func is Tensor.__bool__ and calling_package() == "transformers":
             return self._branch(args[0])
-        if func is Tensor.register_hook:
-            self._taps.release(args[0])
+        if func is Tensor.register_hook and self._taps.is_weight(args[0]):
+            raise unsupported("the forward pass puts a hook on a weight")
+        if func in REWRITES:
+            func = REWRITES[func]
         elif func in _DRAWS:
             self._drew = True
         elif func in _RECURRENT:
             args = self._with_batched_state(args)
-        elif func is F.instance_norm and kwargs.get("use_input_stats"):
-            kwargs.update(running_mean=None, running_var=None)  # Written to, and never read.
         result = self._taps.handle(func, args, kwargs)
         if result is None:
             result = func(*args, **kwargs)

@@ -44,7 +44,7 @@ class _Unbatchable:
         raise unsupported("the loss reads a part of the batch that is not a plain tensor")
 
     __getitem__ = __iter__ = __getattr__ = __eq__ = __repr__ = __array__ = _refuse
-    __class__ = property(_refuse)
+    __dict__ = __class__ = property(_refuse)
 
 
 class VectorizedPass:
@@ -52,7 +52,7 @@ class VectorizedPass:
         self, model: nn.Module, loss_fn: LossFn, params: Mapping[str, Tensor], saved: Saved
     ) -> None:
         refuse_scripted(saved.found.modules)
-        self._loss = StatelessLoss(model, loss_fn)
+        self._loss = StatelessLoss(model, loss_fn, saved.found.held)
         self._params, self._saved = params, saved
         self._device = next(iter(params.values())).device
         self._sample_bytes = 0
@@ -116,8 +116,7 @@ class VectorizedPass:
                 table = self._loss.substitutes({id(p): handles[k] for k, p in self._params.items()})
                 taps = Taps(handles, spares)
                 mode = SampleMode(table, self._saved.found, taps, zero, budget)
-                # Copies: the loss may write to its batch, and factors must not alias the user's.
-                own = (tensor[None].clone() for tensor in sample)
+                own = map(mode.own, (tensor[None] for tensor in sample), columns)
                 alone = map_columns(
                     lambda c: next(own) if _batchable(c) else _Unbatchable(), batch, n
                 )

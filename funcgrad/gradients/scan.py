@@ -17,12 +17,13 @@ from funcgrad.gradients.moments import Moments
 from funcgrad.gradients.per_sample import sample_session
 from funcgrad.gradients.result import Gradients, rows_of
 from funcgrad.gradients.rows import mean_and_scatter
-from funcgrad.gradients.scan_plan import Gather, Plan, own_order, plan
+from funcgrad.gradients.scan_plan import Gather, Plan, generators_of, own_order, plan
 from funcgrad.gradients.scan_result import Scan
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.report.data import FrozenMap
 from funcgrad.state.arguments import LossFn, Names, trainable
 from funcgrad.state.batch import map_tensors
+from funcgrad.state.losses import constant_loss
 from funcgrad.state.progress import progress_bar
 from funcgrad.state.randomness import RandomState
 
@@ -107,8 +108,7 @@ def scan(
     def local() -> Any:
         return nullcontext() if group is None else together(group, timeout=timeout)
 
-    generator = getattr(loader, "generator", None)
-    random_state = RandomState([] if generator is None else [generator])
+    random_state = RandomState(generators_of(loader))
     tally = _Tally()
     try:
         with local():
@@ -123,7 +123,7 @@ def scan(
                 compute = compute or stack.enter_context(
                     sample_session(model, loss_fn, batch, params, chunk_size, engine)
                 )
-                tally.add(compute(batch), indices)
+                tally.add(compute(batch, may_be_constant=True), indices)
                 bar.update()
     finally:
         random_state.restore()
@@ -135,6 +135,8 @@ def _result(tally: _Tally, work: Plan, params: Mapping[str, Tensor], gather: Gat
     tallies: list[_Tally] = gather(tally)
     if not any(t.norms for t in tallies):
         raise ValueError("loader yields no samples. Pass one with at least one batch.")
+    if not any(any(t.norms) for t in tallies):
+        raise constant_loss()
     mean, variance = {}, {}
     for name, parameter in params.items():
         merged: dict[str, Moments] = {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from funcgrad.state.batch import fingerprint
 
@@ -41,23 +41,29 @@ def own_order(loader: Iterable[Any], ranks: int) -> Any:
             f"loader is a {type(loader).__name__}, but must yield batches. Pass a DataLoader or a "
             "list of batches; for a single batch, pass [batch]."
         )
-    if not _is_indexed(loader):
+    sampler = _batch_sampler(loader)
+    if sampler is None:
         return iter(loader)
-    assert isinstance(loader, DataLoader)
-    if loader.batch_size is None:  # A sampler of whole batches, which may be of any size.
-        return [list(map(int, batch)) for batch in loader.batch_sampler or ()]
-    if ranks > 1 and isinstance(loader.sampler, DistributedSampler):
-        return torch.arange(len(loader.dataset))  # type: ignore[arg-type]
-    return torch.tensor(list(map(int, loader.sampler)), dtype=torch.long)
+    if type(sampler) is not BatchSampler:  # Its batches may be of any size, for a reason.
+        return [list(map(int, batch)) for batch in sampler]
+    if ranks > 1 and isinstance(sampler.sampler, DistributedSampler):
+        return torch.arange(len(sampler.sampler.dataset))  # type: ignore[arg-type]
+    return torch.tensor(list(map(int, sampler.sampler)), dtype=torch.long)
 
 
-def _is_indexed(loader: Any) -> bool:
-    return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and not isinstance(loader.dataset, IterableDataset)
-        and loader.batch_sampler is not None
-    )
+def _batch_sampler(loader: Any) -> Any:
+    """What picks the indices of each batch, if the loader works by indices."""
+    plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    if not plain or isinstance(loader.dataset, IterableDataset):
+        return None
+    return loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    sampler = _batch_sampler(loader)
+    owners = [loader, sampler, getattr(sampler, "sampler", None)]
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
 def plan(loader: Any, order: Any, rank: int, ranks: int, gather: Gather) -> Plan:
@@ -67,7 +73,7 @@ def plan(loader: Any, order: Any, rank: int, ranks: int, gather: Gather) -> Plan
     orders = gather(order)
     if isinstance(order, Tensor):
         # Shuffling, padding and dropping the last batch all leave the set of samples to scan.
-        groups = list(torch.cat(orders).unique().split(loader.batch_size))
+        groups = list(torch.cat(orders).unique().split(_batch_sampler(loader).batch_size))
     else:
         seen: set[int] = set()
         groups = []
@@ -75,9 +81,12 @@ def plan(loader: Any, order: Any, rank: int, ranks: int, gather: Gather) -> Plan
             groups.append(torch.tensor([i for i in dict.fromkeys(batch) if i not in seen]))
             seen.update(batch)
     mine = [group for group in groups if len(group)][rank::ranks]
+    sampling: dict[str, Any] = {"batch_sampler": _Batches(mine)}
+    if loader.batch_sampler is None:  # The data set takes a whole list of indices.
+        sampling = {"sampler": _Batches(mine), "batch_size": None}
     ordered = DataLoader(
         loader.dataset,
-        batch_sampler=_Batches(mine),
+        **sampling,
         collate_fn=loader.collate_fn,
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,

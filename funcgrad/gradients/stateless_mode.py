@@ -17,6 +17,8 @@ from funcgrad.state.private import physical, storage_key, transform_level
 from funcgrad.state.reach import Reach
 from funcgrad.state.source import current_line, describe_error
 
+_tensor: Any = Tensor
+_REQUIRES_GRAD = _tensor.requires_grad.__get__
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
 _OPERATORS = {f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 
@@ -40,6 +42,12 @@ class StatelessMode(TorchFunctionMode):
     def __init__(self, substitutes: Mapping[int, Tensor], found: Reach) -> None:
         super().__init__()
         self._substitutes, self._found = substitutes, found
+        self._trainable = {
+            id(substitutes[id(t)])
+            for t in found.tensors
+            if t.requires_grad and id(t) in substitutes
+        }
+        self._copies: list[Tensor] = []
         self._level = transform_level()
         self._swallowed: str | None = None
         self._storages: set[int] | None = None
@@ -51,10 +59,16 @@ class StatelessMode(TorchFunctionMode):
         kwargs = dict(zip(kwargs, self._swapped(kwargs.values()), strict=True)) if kwargs else {}
         if func in BACKWARDS and transform_level() == self._level:
             raise unsupported("the loss takes a gradient itself")
+        if func == _REQUIRES_GRAD and id(args[0]) in self._trainable:
+            return True  # Also for a parameter that was not selected.
+        if func is Tensor.register_hook and id(args[0]) in self._trainable:
+            raise unsupported("the forward pass puts a hook on a parameter")
         if func in _EMBEDDINGS:
             if kwargs.get("max_norm") is not None:
                 raise unsupported("an embedding with max_norm rewrites its weight")
             kwargs["sparse"] = False
+        elif func is Tensor.requires_grad_ and transform_level() != self._level:
+            pass  # A nested transform marks its own input.
         elif args and writes_in_place(func, kwargs):
             self._guard(kwargs.get("out", args[0]))
         try:
@@ -62,6 +76,14 @@ class StatelessMode(TorchFunctionMode):
         except RuntimeError as error:
             self._swallowed = describe_error(error)
             raise
+
+    def own(self, tensor: Tensor, original: Tensor) -> Tensor:
+        """A copy of a piece of the batch, which the loss may write to and factors may keep."""
+        copy = tensor.clone()
+        if original.requires_grad:
+            self._copies.append(copy)
+            self._trainable.add(id(copy))
+        return copy
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
@@ -80,7 +102,7 @@ class StatelessMode(TorchFunctionMode):
         for tensor in tensors_in(written):
             plain = physical(tensor)[0]
             if plain.layout == torch.strided and storage_key(plain) in self._storages:
-                raise unsupported("the forward pass writes to a parameter or a captured tensor")
+                raise unsupported("the forward pass changes a parameter or a captured tensor")
 
     def run(self, forward: Callable[[], Any]) -> Any:
         with self:

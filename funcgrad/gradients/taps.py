@@ -16,7 +16,7 @@ from torch import Tensor
 
 from funcgrad.gradients.engine import Unsupported
 from funcgrad.gradients.factors import Convolution, Kind, Lookup, Outer
-from funcgrad.state.private import alias, transform_level, version
+from funcgrad.state.private import alias, in_forward_mode, transform_level, version
 
 
 class _Weight(NamedTuple):
@@ -50,7 +50,8 @@ class Taps:
         if handler is None or not any(id(a) in self._weights for a in (*args, *kwargs.values())):
             return None
         # A nested transform would differentiate the op again, through the second handle.
-        if "out" in kwargs or not torch.is_grad_enabled() or transform_level() != self._level:
+        nested = transform_level() != self._level or in_forward_mode()
+        if nested or "out" in kwargs or not torch.is_grad_enabled():
             return None
         result: Tensor | None = handler(self, func, *args, **kwargs)
         return result
@@ -92,9 +93,8 @@ class Taps:
         self._weights[id(result)] = _Weight(weight.name, not weight.transposed, weight.spare.T)
         return result
 
-    def release(self, tensor: Tensor) -> None:
-        """Stop tapping a transposed weight that the user has put a hook on."""
-        self._weights.pop(id(tensor), None)
+    def is_weight(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._weights
 
     def linear(self, _: Any, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
         if (tapped := self._matrix(weight, input)) is None:

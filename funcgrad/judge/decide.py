@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,6 +27,8 @@ _WEAK_PROBES = 8
 class Judgement:
     report: Report
     evidence: Evidence
+    sketches: list[dict[str, Tensor]]
+    """Of the two working gradients."""
 
 
 def judge(trial: Trial) -> Judgement:
@@ -36,8 +39,7 @@ class _Hearing:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.notes: list[str] = []
-        # Unobserved and in their own precision first, so that the user's errors surface as they
-        # are.
+        # Unobserved and in their own precision first, so that the user's errors surface unchanged.
         outcomes = [trial.run(side) for side in SIDES]
         self.working: list[Grads] = [outcome.grads for outcome in outcomes]
         self.evidence = Evidence.of(self.working[0], self.working[1], outcomes[0].unit)
@@ -65,6 +67,11 @@ class _Hearing:
             if not rules.doubtful(self.evidence):
                 break
             self._probe(seed)
+        if self.evidence.replayed and any(rules.flushed(self.evidence, side) for side in SIDES):
+            self._probe(1)  # Exact zeros may also stand against a replay that is only noise.
+        mismatch = rules.verdict_of(self.evidence) is Verdict.MISMATCH
+        if mismatch and self.evidence.replayed and rules.within_working_precision(self.evidence):
+            self._probe_data()
         verdict = rules.verdict_of(self.evidence)
         if verdict is Verdict.PRECISION_LOSS and self._was_bad_luck():
             verdict = Verdict.ROUNDING
@@ -77,7 +84,7 @@ class _Hearing:
 
     def _close(self, verdict: Verdict, basis: str) -> Judgement:
         report = report_of(self.evidence, verdict, self.trial.names, basis, self.notes)
-        return Judgement(report, self.evidence)
+        return Judgement(report, self.evidence, self.first)
 
     def _replay(self) -> str | None:
         """Fill the evidence from runs in `self.dtype`, or say why that cannot be done."""
@@ -102,6 +109,11 @@ class _Hearing:
             replays.append(outcome.grads)
         self.evidence.add_replay_gap(replays[0], replays[1], self.dtype or self.trial.dtype)
         self.replays = [sketches(grads, self.trial.params) for grads in replays]
+        if self.dtype is not None and rules.replay_strays(self.evidence):
+            return (
+                "a route takes another path in float64, where the two part although they "
+                "agree as they are"
+            )
         return None
 
     def _without_float64(self, refusal: str) -> str:
@@ -120,8 +132,7 @@ class _Hearing:
         return (
             f"{refusal}, so the noise was estimated by perturbing the weights and inputs at "
             "rounding level. This check is less sensitive: it misses a bug below "
-            f"about {reach:.0e}, "
-            "and may take lost precision for a mismatch."
+            f"about {reach:.0e}, and may take lost precision for a mismatch."
         )
 
     def _spread(self, again: Grads, before: dict[str, Tensor]) -> dict[str, float]:
@@ -134,6 +145,21 @@ class _Hearing:
             for name, moved in self._spread(again, self.replays[side]).items():
                 noise = self.evidence.figures[name].noise
                 noise[side] = max(noise[side], moved if math.isfinite(moved) else 0.0)
+
+    def _probe_data(self) -> None:
+        """A bug's gap hardly moves with the data. One from a cached table or soft labels does."""
+        nudge = Nudge(0, 2 * rules.SINGLE, data=True)
+        with suppress(Exception):  # The route may insist on exact data.
+            a, b = (
+                sketches(self.trial.run(s, self.dtype, nudge=nudge).grads, self.trial.params)
+                for s in SIDES
+            )
+            for name, f in self.evidence.figures.items():
+                moved = distance(a[name] - b[name], self.replays[0][name] - self.replays[1][name])
+                f.data_noise = moved if math.isfinite(moved) else 0.0
+            if rules.mismatched(self.evidence):  # Then a bug is there, in all its parameters.
+                for f in self.evidence.figures.values():
+                    f.data_noise = 0.0
 
     def _repeats(self, verdict: Verdict) -> bool:
         """Whether the routes give the same again, where it matters for the verdict."""
@@ -179,8 +205,7 @@ class _Hearing:
             errors = [self._error_nearby(s, Nudge(seed, 2.0**-14)) for s in SIDES]
             if not rules.is_damaged(2 * errors[side], errors[1 - side], unit):
                 self.notes.append(
-                    f"Rounding moved {self.trial.names[side]} unusually far, but does "
-                    "not at nearby "
+                    f"Rounding moved {self.trial.names[side]} unusually far, but not at nearby "
                     "weights. That happens when it tips a ReLU, a maximum or a comparison."
                 )
                 return True

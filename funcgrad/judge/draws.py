@@ -1,14 +1,13 @@
-"""Gives a replay the random numbers of the working run, which most ops draw by dtype."""
+"""PyTorch's random ops, most of which draw other numbers in another dtype."""
 
 from __future__ import annotations
 
-from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad.state.private import TorchDispatchMode, op_name
+from funcgrad.state.private import op_name
 
 RANDOM_OPS = {
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),
@@ -41,15 +40,3 @@ def is_shuffle(func: Any, draw: Tensor) -> bool:
 def is_portable(func: Any, draw: Tensor) -> bool:
     """Whether the op draws the same numbers in every dtype: dropout on the CPU, and shuffling."""
     return (func is torch.ops.aten.bernoulli_.float and draw.is_cpu) or is_shuffle(func, draw)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.draws: deque[Tensor] = deque()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if op_name(func) in RANDOM_OPS:
-            self.draws.append(drawn(func, result).clone())
-        return result

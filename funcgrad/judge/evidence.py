@@ -25,6 +25,8 @@ class Figures:
     """|A' - B'|"""
     noise: list[float] = field(default_factory=lambda: [0.0, 0.0])
     """How far nudging the inputs by a rounding error moves each replay."""
+    data_noise: float = 0.0
+    """How far A' - B' moves when only data and constants move by a working rounding error."""
 
     @property
     def finite(self) -> bool:

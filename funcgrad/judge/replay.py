@@ -6,8 +6,6 @@ the default dtype, and capture narrow tensors. So every op's tensor and dtype ar
 
 from __future__ import annotations
 
-import sys
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,22 +16,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad.judge.draws import RANDOM_OPS, drawn, is_portable, with_draw
+from funcgrad.judge.recording import Recorder, answering_finfo, true_finfo
 from funcgrad.state.batch import tensors_in
 from funcgrad.state.graph import BACKWARDS
 from funcgrad.state.memory import widest
-from funcgrad.state.preserve import eager, patched
 from funcgrad.state.private import (
     TorchDispatchMode,
-    load_compiler,
     op_name,
     see_through,
     storage_key,
     written_arguments,
 )
-from funcgrad.state.source import is_ours
 
 _aten = torch.ops.aten
-_finfo = torch.finfo
 _REAL = (torch.float16, torch.bfloat16, torch.float32)
 _BACKWARDS = {function: see_through(function) for function in BACKWARDS}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
@@ -42,21 +37,26 @@ _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray}
 class Widening(TorchDispatchMode):
     """`narrowest` and `leaked` tell afterwards what the working run's precision was."""
 
-    def __init__(self, dtype: torch.dtype, draws: deque[Tensor] | None = None) -> None:
+    def __init__(self, dtype: torch.dtype, recorder: Recorder | None = None) -> None:
         super().__init__()
-        self.dtype, self._draws = dtype, draws
+        self.dtype, self.recorder = dtype, recorder
         self._wider = {narrow: dtype for narrow in _REAL if narrow != dtype}
         if dtype == torch.float64:
             self._wider[torch.complex64] = torch.complex128
         self._shadows: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}
         self.narrowest = dtype
-        self.needs_draws = False
-        """Whether an op drew other random numbers than it would have in the working run."""
+        self._drew = False
+        self.read_epsilon = False
         self.leaked = False
         """Whether values that were rounded outside the replay entered it."""
 
+    @property
+    def guessed(self) -> bool:
+        """Whether the run may have used other random numbers or epsilons than the working run."""
+        return self._drew or (self.read_epsilon and self.narrowest.itemsize == 2)
+
     def wider(self, dtype: torch.dtype) -> torch.dtype:
-        if dtype in self._wider and _finfo(dtype).eps > _finfo(self.narrowest).eps:
+        if dtype in self._wider and true_finfo(dtype).eps > true_finfo(self.narrowest).eps:
             self.narrowest = dtype
         return self._wider.get(dtype, dtype)
 
@@ -119,10 +119,10 @@ class Widening(TorchDispatchMode):
         result = func(*args, **kwargs)
         if name not in RANDOM_OPS:
             return result
-        if self._draws is None:
-            self.needs_draws |= not is_portable(func, drawn(func, result))
-        elif self._draws and self._draws[0].shape == drawn(func, result).shape:
-            return with_draw(func, args, result, self._draws.popleft())
+        if self.recorder is None:
+            self._drew |= not is_portable(func, drawn(func, result))
+        elif (draws := self.recorder.draws) and draws[0].shape == drawn(func, result).shape:
+            return with_draw(func, args, result, draws.popleft())
         return result
 
 
@@ -150,23 +150,30 @@ class _Constants(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _GuessedFormat:
+    """float32's limits, for code that asks about a widened tensor's dtype."""
+
+    def __init__(self, widening: Widening) -> None:
+        self._widening = widening
+
+    def __getattr__(self, name: str) -> Any:
+        # The smallest and largest numbers serve as masks, where any huge value will do.
+        self._widening.read_epsilon |= name not in ("min", "max")
+        return getattr(true_finfo(torch.float32), name)
+
+
 @contextmanager
 def replaying(widening: Widening, working: torch.dtype) -> Iterator[None]:
     """The caller restores the default dtype. `working` is the parameters' own dtype."""
     narrow = working.to_real() != torch.float64
-    active = True
 
-    def finfo(dtype: torch.dtype | None = None) -> Any:
+    def finfo(site: object, dtype: torch.dtype) -> Any:
         # An epsilon taken from the dtype is part of the mathematics, so it must not shrink.
-        theirs = active and narrow and not is_ours(sys._getframe(1).f_code.co_filename)
-        dtype = dtype or torch.get_default_dtype()
-        return _finfo(torch.float32 if theirs and dtype == torch.float64 else dtype)
+        if widening.recorder is not None and site in widening.recorder.formats:
+            return true_finfo(widening.recorder.formats[site])
+        return _GuessedFormat(widening) if narrow and dtype == widening.dtype else true_finfo(dtype)
 
-    load_compiler()
     torch.set_default_dtype(widening.dtype)
-    constants = _Constants(widening, _finfo(torch.float32).eps if narrow else None)
-    try:
-        with eager(), patched(torch, "finfo", finfo), constants, widening:
-            yield
-    finally:
-        active = False  # A module imported meanwhile may have kept the function.
+    constants = _Constants(widening, true_finfo(torch.float32).eps if narrow else None)
+    with answering_finfo(finfo), constants, widening:
+        yield

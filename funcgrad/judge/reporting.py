@@ -133,6 +133,15 @@ def _notes(evidence: Evidence, verdict: Verdict, names: tuple[str, str]) -> list
                 f"In {names[side]}, .grad is None instead of zero for {listing(only)}. "
                 "Optimizers skip such a parameter, weight decay and momentum included."
             )
+    norm = evidence.replay_norm(0)
+    figures = evidence.figures.values()
+    if combined(f.replay_gap for f in figures) > max(
+        1e-10 * norm, 100 * combined(sum(f.noise) for f in figures), evidence.error(0) * 1e-4
+    ):
+        notes.append(
+            "A small gap stays in float64. It is no more than constants or data cause that were "
+            "rounded beforehand, so a bug of that size would pass too."
+        )
     if (error := max(rules.relative_errors(evidence))) > rules.RUINED:
         notes.append(f"Both have {digits_text(error)}: they share the same rounding errors.")
     return notes

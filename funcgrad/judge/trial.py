@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.judge.draws import Recorder
 from funcgrad.judge.measure import unit_roundoff
 from funcgrad.judge.nudge import Nudge
+from funcgrad.judge.recording import Recorder
 from funcgrad.judge.replay import Widening, replaying
 from funcgrad.state.arguments import Route
-from funcgrad.state.batch import private_copy, tensors_in
+from funcgrad.state.batch import private_copy, strided_like, tensors_in
 from funcgrad.state.preserve import preserved
 from funcgrad.state.private import shares_memory
 from funcgrad.state.reach import reach
@@ -25,7 +25,7 @@ SIDES = (0, 1)
 Context = Callable[[], AbstractContextManager[Any]]
 """Makes an observer or an intervention, which is entered just around the route.
 
-A replay with random ops runs twice, so an observer must start afresh each time it is made.
+A replay that needs a recording runs twice, so an observer must start afresh each time it is made.
 """
 
 
@@ -66,12 +66,12 @@ class Trial:
         everything = [*self.contexts, *contexts]
         widening = None if dtype is None else Widening(dtype)
         outcome = self._run(side, widening, everything, nudge)
-        if widening is None or not widening.needs_draws:
+        if widening is None or not widening.guessed:
             return outcome
         del outcome
         recorder = Recorder()
-        self._run(side, None, [lambda: recorder, *self.contexts], nudge)
-        return self._run(side, Widening(widening.dtype, recorder.draws), everything, nudge)
+        self._run(side, None, [recorder.recording, *self.contexts], nudge)
+        return self._run(side, Widening(widening.dtype, recorder), everything, nudge)
 
     def _run(
         self, side: int, widening: Widening | None, contexts: Sequence[Context], nudge: Nudge | None
@@ -99,7 +99,7 @@ class Trial:
     ) -> Iterator[Any]:
         """Yields a copy of the batch, while the model holds copies and has no gradients."""
         found, working = reach(self.model, *self.routes), self.dtype
-        convert = Tensor.clone if widening is None else widening.copy
+        plain = Tensor.clone if widening is None else widening.copy
         if widening is not None:
             known = {id(t) for t in (*self.model.parameters(), *tensors_in(self.batch))}
             widening.leaked = any(
@@ -107,16 +107,19 @@ class Trial:
             )
 
         def own(tensor: Tensor) -> Tensor:
-            copy = convert(tensor.detach())
-            return (copy if nudge is None else nudge.apply_(copy)).requires_grad_(
-                tensor.requires_grad
-            )
+            copy = strided_like(tensor, plain(tensor.detach()))
+            return copy.requires_grad_(tensor.requires_grad)
 
-        with preserved(found), stand_ins(found, convert), ExitStack() as stack:
+        data = [t for t in found.tensors if not isinstance(t, nn.Parameter)]
+        dtypes = [t.dtype for t in (*tensors_in(self.batch), *data)]
+        with preserved(found), stand_ins(found, plain), ExitStack() as stack:
             batch = private_copy(self.batch, own)
-            if nudge is not None:
-                for parameter in self.params.values():
-                    nudge.apply_(parameter)
+            if nudge is not None and nudge.data:
+                for tensor, dtype in zip((*tensors_in(batch), *data), dtypes, strict=True):
+                    nudge.apply_(tensor, dtype)
+            elif nudge is not None:
+                for tensor in (*tensors_in(batch), *self.params.values()):
+                    nudge.apply_(tensor)
             if widening is not None:
                 stack.enter_context(replaying(widening, working))
             yield batch

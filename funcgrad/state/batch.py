@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import hashlib
-from collections import UserDict
+from collections import UserDict, deque
 from collections.abc import Callable, Mapping, MutableMapping
-from types import SimpleNamespace
+from numbers import Number
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,16 +28,25 @@ def map_leaves(
     if isinstance(tree, (tuple, list)):
         items = [map_leaves(fn, item, is_leaf) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        names = [f.name for f in dataclasses.fields(tree) if hasattr(tree, f.name)]
-    elif isinstance(tree, SimpleNamespace):
-        names = list(vars(tree))
-    else:
+    if not (names := _fields(tree)):
         return fn(tree)
     clone = copy.copy(tree)
     for name in names:
         object.__setattr__(clone, name, map_leaves(fn, getattr(tree, name), is_leaf))
     return clone
+
+
+def _fields(node: Any) -> list[str]:
+    """The attributes of a dataclass, or of a plain object that holds tensors."""
+    if callable(node) or isinstance(node, ModuleType):
+        return []
+    if dataclasses.is_dataclass(node):
+        return [f.name for f in dataclasses.fields(node) if hasattr(node, f.name)]
+    attributes = getattr(node, "__dict__", {})
+    holds = isinstance(node, SimpleNamespace) or any(
+        isinstance(v, Tensor) for v in attributes.values()
+    )
+    return list(attributes) if holds else []
 
 
 def _rebuild_mapping(original: Any, items: dict[Any, Any]) -> Any:
@@ -54,19 +64,17 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any, _above: tuple[int, ...] = ()) -> list[Tensor]:
     """The tensors among the leaves. It builds no container, so it is safe on any argument list."""
     if isinstance(tree, Tensor):
         return [tree]
-    if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    elif isinstance(tree, SimpleNamespace):
-        tree = list(vars(tree).values())
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = [getattr(tree, f.name, None) for f in dataclasses.fields(tree)]
-    if isinstance(tree, (tuple, list)):
-        return [tensor for item in tree for tensor in tensors_in(item)]
-    return []
+    if id(tree) in _above:
+        return []
+    if isinstance(tree, (tuple, list, Mapping)):
+        items = tree.values() if isinstance(tree, Mapping) else tree
+    else:
+        items = [getattr(tree, name) for name in _fields(tree)]
+    return [tensor for item in items for tensor in tensors_in(item, (*_above, id(tree)))]
 
 
 def fingerprint(tree: Any) -> bytes:
@@ -84,9 +92,17 @@ def _is_column(node: Any) -> bool:
         return True
     if isinstance(node, np.ndarray):
         return node.ndim > 0
-    if type(node) is tuple:  # PyTorch's collate function gathers strings in a tuple.
-        return bool(node) and all(isinstance(item, (str, bytes)) for item in node)
-    return isinstance(node, list) and bool(node) and not tensors_in(node)
+    if type(node) is tuple:  # As `zip` and PyTorch's collate function gather labels and strings.
+        return bool(node) and all(map(_is_scalar, node))
+    if isinstance(node, (list, deque, range)):
+        return bool(node) and (all(map(_is_scalar, node)) or not tensors_in(list(node)))
+    return False
+
+
+def _is_scalar(item: Any) -> bool:
+    return isinstance(item, (str, bytes, Number, np.generic)) or (
+        isinstance(item, Tensor) and not item.ndim
+    )
 
 
 def _length(leaf: Any) -> int:
@@ -156,7 +172,7 @@ def take(batch: Any, size: int, samples: range | list[int]) -> Any:
             index = torch.tensor(list(samples), device=column.device)
             return column.to_sparse_coo().index_select(0, index)
         if not isinstance(column, (Tensor, np.ndarray)):
-            return type(column)(column[i] for i in samples)
+            return (tuple if isinstance(column, tuple) else list)(column[i] for i in samples)
         if isinstance(samples, range):
             return column[samples.start : samples.stop]
         return column[samples]
@@ -167,6 +183,19 @@ def take(batch: Any, size: int, samples: range | list[int]) -> Any:
 def spans(size: int, step: int) -> list[range]:
     """`range(size)` in pieces of `step`; the last may be short."""
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def strided_like(original: Tensor, copy: Tensor) -> Tensor:
+    """`copy` with the gaps that `original` has in memory, on which a faulty kernel may stumble."""
+    if (
+        original.layout != torch.strided
+        or original.stride() == copy.stride()
+        or 0 in original.stride()
+    ):
+        return copy
+    spread = copy.new_empty_strided(original.shape, original.stride())
+    spread.untyped_storage().fill_(0)
+    return spread.copy_(copy)
 
 
 def _clone(tensor: Tensor) -> Tensor:

@@ -12,67 +12,27 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from funcgrad.state.private import accumulate_hooks, gradient_hooks
 from funcgrad.state.randomness import RandomState
 from funcgrad.state.reach import Reach
+from funcgrad.state.snapshot import Snapshot
 
 _backends: Any = torch.backends
+
+
+def _matmul_precision() -> str | None:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # It was set by backend, which this older getter cannot express.
+        return None
+
+
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
+    (_matmul_precision, torch.set_float32_matmul_precision),
     (_backends.mha.get_fastpath_enabled, _backends.mha.set_fastpath_enabled),
     (lambda: _backends.mkldnn.enabled, lambda on: setattr(_backends.mkldnn, "enabled", on)),
     (lambda: _backends.cudnn.enabled, lambda on: setattr(_backends.cudnn, "enabled", on)),
 ]
-
-
-class Snapshot:
-    """Attributes and the containers among them, by identity. Tensors' values are not its job."""
-
-    def __init__(self, found: Reach) -> None:
-        self._filled: list[tuple[Any, Any]] = []
-        self._empty: list[Any] = []
-        for module in found.modules:
-            self._keep(vars(module), depth=1)
-        for helper in found.helpers:
-            self._keep(vars(helper), depth=3)
-        self._hooks = [
-            (table, tensor, dict(table(tensor)))
-            for tensor in found.tensors
-            for table in (gradient_hooks, accumulate_hooks)
-        ]
-
-    def _keep(self, container: Any, depth: int) -> None:
-        self._filled.append((container, container.copy()))
-        if not depth or isinstance(container, set):
-            return
-        for value in container.values() if isinstance(container, dict) else container:
-            if isinstance(value, (dict, list, set)):
-                if value:
-                    self._keep(value, depth - 1)
-                else:
-                    self._empty.append(value)
-
-    def restore(self) -> None:
-        for table, tensor, hooks in self._hooks:
-            if table(tensor) != hooks:
-                table(tensor).clear()
-                table(tensor).update(hooks)
-        for container in filter(None, self._empty):
-            container.clear()
-        for container, content in self._filled:
-            if isinstance(container, list):
-                container[:] = content
-            elif not _same_items(container, content):
-                container.clear()
-                container.update(content)
-
-
-def _same_items(now: Any, then: Any) -> bool:
-    if isinstance(now, set):
-        return bool(now == then)
-    if len(now) != len(then) or list(now) != list(then):
-        return False
-    return list(map(id, now.values())) == list(map(id, then.values()))
 
 
 @contextmanager
@@ -127,7 +87,7 @@ def preserved(found: Reach) -> Iterator[Saved]:
             saved.snapshot.restore()
             saved.random.restore()
             for get, put, value in switches:
-                if get() != value:
+                if value is not None and get() != value:
                     put(value)
 
 

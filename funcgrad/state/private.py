@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode as _DispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -55,7 +57,7 @@ def gradient_hooks(tensor: Any) -> dict[int, Callable[[Tensor], Tensor | None]]:
     return {} if hooks is None else hooks
 
 
-def accumulate_hooks(tensor: Any) -> dict[int, Callable[[Tensor], None]]:
+def accumulate_hooks(tensor: Any) -> dict[int, Callable[[Tensor], Tensor | None]]:
     """The live dict behind `register_post_accumulate_grad_hook`."""
     hooks = tensor._post_accumulate_grad_hooks
     return {} if hooks is None else hooks
@@ -165,3 +167,21 @@ def shares_memory(tensor: Tensor) -> bool:
     """Whether another tensor holds the same storage."""
     storage = tensor.untyped_storage()  # One reference; the tensor's is the second.
     return bool(_C._storage_Use_Count(storage._cdata) > 2)
+
+
+def forward_hooks(module: Any) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    """The weights that `parametrize.cached()` has computed so far."""
+    return parametrize._cache
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def pass_for(tensor: Any, parameter: Tensor) -> None:
+    """Make `tensor` an instance of `nn.Parameter`, with the attributes of `parameter`."""
+    vars(tensor).update(vars(parameter), _is_param=True)

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from funcgrad.state.private import forward_hooks
+
 _MAX_DEPTH = 6
 _MAX_ITEMS = 2048  # A longer container is data, not state.
 _MAX_LOOSE_BYTES = 2**26  # So is a larger tensor that belongs to no module.
@@ -35,6 +37,10 @@ class Reach:
     generators: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     """Parameters, buffers and loose leaf tensors."""
+    containers: list[Any] = field(default_factory=list)
+    """Dicts, lists and deques on the way, and the `__dict__` of other objects."""
+    held: set[int] = field(default_factory=set)
+    """The ids of tensors that something besides their module refers to, if only by id."""
 
 
 def reach(model: nn.Module, *functions: object) -> Reach:
@@ -43,6 +49,8 @@ def reach(model: nn.Module, *functions: object) -> Reach:
     queue: deque[tuple[Any, int]] = deque((root, 0) for root in (model, *functions))
     while queue:
         item, depth = queue.popleft()
+        if depth and (type(item) is int or isinstance(item, Tensor)):
+            found.held.add(item if type(item) is int else id(item))
         if type(item) in _ATOMS or id(item) in seen:
             continue
         seen[id(item)] = item
@@ -58,13 +66,14 @@ def reach(model: nn.Module, *functions: object) -> Reach:
             ]
             queue.extendleft((child, 0) for child in reversed(owned))
             queue.extend((v, 1) for k, v in vars(item).items() if k not in _MODULE_FIELDS)
+            queue.extend((hook, 1) for hook in forward_hooks(item))
         elif isinstance(item, GENERATORS):
             found.generators.append(item)
         elif isinstance(item, _STATEFUL):
             found.helpers.append(item)
             queue.extend((value, 1) for value in vars(item).values())
         elif depth < _MAX_DEPTH:
-            queue.extend((child, depth + 1) for child in _children(item))
+            queue.extend((child, depth + 1) for child in _children(item, found))
     return found
 
 
@@ -76,11 +85,13 @@ def _is_state(tensor: Tensor, owned: bool) -> bool:
     return owned or tensor.requires_grad or tensor.nbytes <= _MAX_LOOSE_BYTES
 
 
-def _children(item: Any) -> list[Any]:
+def _children(item: Any, found: Reach) -> list[Any]:
     if isinstance(item, (dict, list, tuple, set, deque)):
         if len(item) > _MAX_ITEMS:
             return []
-        return list(item.values() if isinstance(item, dict) else item)
+        if isinstance(item, (dict, list, deque)):
+            found.containers.append(item)
+        return [*item, *item.values()] if isinstance(item, dict) else list(item)
     if isinstance(item, MethodType):
         return [item.__self__, item.__func__]
     if isinstance(item, functools.partial):
@@ -89,7 +100,8 @@ def _children(item: Any) -> list[Any]:
         return _captured(item)
     if isinstance(item, (type, ModuleType)) or _in_library(type(item).__module__):
         return []
-    return list(getattr(item, "__dict__", {}).values())
+    attributes = getattr(item, "__dict__", None)
+    return _children(attributes, found) if isinstance(attributes, dict) else []
 
 
 def _captured(function: FunctionType) -> list[Any]:
@@ -99,7 +111,10 @@ def _captured(function: FunctionType) -> list[Any]:
             values.append(cell.cell_contents)
         except ValueError:  # The variable has no value yet.
             continue
-    if not _in_library(function.__globals__.get("__name__")):
+    module = str(function.__globals__.get("__name__"))
+    if module.startswith("funcgrad."):  # Its containers collect results, and are not the user's.
+        return [value for value in values if not isinstance(value, (dict, list))]
+    if not _in_library(module):
         names = _global_names(function.__code__)
         values += [function.__globals__[name] for name in names if name in function.__globals__]
     return values

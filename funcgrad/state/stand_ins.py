@@ -14,8 +14,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from funcgrad.state.batch import strided_like
 from funcgrad.state.preserve import uninterrupted
-from funcgrad.state.private import rebind_hooks, storage_key, swap_contents, version
+from funcgrad.state.private import rebind_hooks, storage_key, swap_contents
 from funcgrad.state.reach import Reach
 
 Convert = Callable[[Tensor], Tensor]
@@ -82,7 +83,7 @@ def _copies(tensors: Sequence[Tensor], convert: Convert) -> dict[int, Tensor]:
     for group in groups.values():
         first = group[0].detach()
         if len(group) == 1:
-            copies[id(group[0])] = convert(first)
+            copies[id(group[0])] = strided_like(first, convert(first))
             continue
         length = first.untyped_storage().nbytes() // first.element_size()
         flat = convert(first.as_strided((length,), (1,), 0))
@@ -99,20 +100,18 @@ def backed_up(tensors: Sequence[Tensor]) -> Iterator[Callable[[], None]]:
     Unlike `stand_ins` this leaves the tensors in their graphs.
     """
     backups = [(t, t.data, t.detach().clone(), t.requires_grad) for t in tensors]
-    versions = [version(t) for t in tensors]
 
-    def undo(thorough: bool = False) -> None:
-        for i, (tensor, data, backup, requires_grad) in enumerate(backups):
+    def undo() -> None:
+        for tensor, data, backup, requires_grad in backups:
             if tensor.data_ptr() != data.data_ptr():
                 tensor.data = data
             tensor.requires_grad = requires_grad
             # Writes through `.data` are not counted, so only a comparison finds them.
-            if version(tensor) != versions[i] or (thorough and not torch.equal(data, backup)):
+            if not torch.equal(data, backup):
                 data.copy_(backup)
-                versions[i] = version(tensor)
 
     try:
         yield undo
     finally:
         with uninterrupted():
-            undo(thorough=True)
+            undo()

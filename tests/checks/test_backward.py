@@ -154,6 +154,14 @@ def test_a_bug_in_a_tiny_second_output(reference):
             lambda d, i: d["x"][i] * F.dropout(d["x"][i]),
             lambda: ({"x": torch.randn(9)}, torch.arange(4)),
         ),
+        (torch.nn.BatchNorm1d(5), lambda: (torch.randn(6, 5),)),
+        (torch.nn.LSTM(5, 3), lambda: (torch.randn(3, 5),)),
+        (lambda x: x.softmax(1), lambda: (torch.randn(4, 4) + torch.full((4, 4), -1e9).triu(1),)),
+        (
+            lambda x: x.softmax(1),
+            lambda: (torch.randn(4, 4) + torch.full((4, 4), -torch.inf).triu(1),),
+        ),
+        (lambda x: x.log(), lambda: (torch.tensor([1e-12, 0.5, 1]),)),
         (torch.nn.LayerNorm(5), lambda: (torch.randn(3, 5),)),
         (lambda x, unused: x * 2, lambda: (torch.randn(3), torch.randn(3))),
     ],
@@ -165,6 +173,22 @@ def test_correct_functions_pass(fn, arguments):
         if isinstance(value, torch.Tensor) and value.dtype != torch.long:
             value.requires_grad_()
     assert funcgrad.check_backward(fn, arguments)
+
+
+def test_a_backward_that_assumes_a_contiguous_input():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, g):
+            return 2 * g * ctx.saved_tensors[0].as_strided((3, 4), (4, 1))
+
+    x = torch.randn(3, 8, requires_grad=True)
+    assert funcgrad.check_backward(Square, (x[:, :4].contiguous(),))
+    assert funcgrad.check_backward(Square, (x[:, :4],)).verdict == "mismatch"
 
 
 def test_nonfinite():

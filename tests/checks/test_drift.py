@@ -69,3 +69,8 @@ def test_bad_input(batches, optimizer, words):
         funcgrad.check_drift(
             model, full(), full(), [batch] if batches is None else batches, optimizer=optimizer
         )
+
+
+def test_autocast_is_rounding():
+    autocast = torch.autocast("cpu", torch.bfloat16)
+    assert drift(accumulated(autocast(mean_loss))).verdict == "rounding"

@@ -266,3 +266,20 @@ def test_bad_input(function, model, x, change, words):
 def test_tensors_of_unequal_length(model, x):
     with pytest.raises(ValueError, match=r"unequal length.*\[6, 5\]"):
         funcgrad.per_sample_grads(model, loss_fn, (x, x[:5]))
+
+
+@pytest.mark.parametrize("container", [tuple, list, collections.deque])
+def test_a_column_of_numbers_is_split_by_sample(model, x, container):
+    def weighted(model, batch):
+        return loss_fn(model, batch[0]) * torch.tensor(batch[1])
+
+    grads = funcgrad.per_sample_grads(model, weighted, (x, container(range(6))), engine="loop")
+    plain = funcgrad.per_sample_grads(model, loss_fn, x)
+    torch.testing.assert_close(grads.norms(), plain.norms() * torch.arange(6))
+
+
+def test_a_hook_runs_only_for_the_losses_that_reach_its_parameter(model, x):
+    model[2].bias.register_hook(lambda grad: None if grad is None else grad + 1)
+    with pytest.warns(funcgrad.FallbackWarning, match="hook"):
+        grads = funcgrad.per_loss_grads(model, lambda m, x: [m[0](x).sum(), m(x).sum()], x)
+    assert grads["2.bias"][:, 0].tolist() == [0, 7]

@@ -5,7 +5,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 import funcgrad
 from tests.oracle import backward_rows, flat, unchanged
@@ -51,6 +58,7 @@ def assert_scan(result, model, data, samples=range(23)):
         lambda data: DataLoader(data, 5),
         lambda data: DataLoader(data, 4, shuffle=True, drop_last=True),
         lambda data: DataLoader(data, batch_sampler=[list(range(22, 9, -1)), list(range(12))]),
+        lambda data: DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), 4, True)),
         lambda data: (data[i : i + 7] for i in range(0, 23, 7)),
     ],
 )
@@ -68,6 +76,17 @@ def test_a_sampler_that_leaves_samples_out():
     model, data = build()
     loader = DataLoader(data, 2, sampler=SubsetRandomSampler([9, 3, 20]))
     assert_scan(funcgrad.scan(model, loss_fn, loader), model, data, [3, 9, 20])
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+def test_a_batch_that_reaches_no_parameter():
+    def hinge(model, x):
+        return model(x).sum() if x.sum() > 0 else x.sum()
+
+    batches = [torch.ones(2, 3), -torch.ones(1, 3)]
+    assert funcgrad.scan(nn.Linear(3, 1), hinge, batches).norms.tolist() == [2, 2, 0]
+    with pytest.raises(ValueError, match="does not depend"):
+        funcgrad.scan(nn.Linear(3, 1), hinge, batches[1:])
 
 
 def test_largest_and_nonfinite():

@@ -8,9 +8,7 @@ import funcgrad
 from tests.oracle import assert_rows, backward_rows, unchanged
 from tests.zoo import ZOO, N
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(weight_norm|torch.jit).* (is|are) (deprecated|not supported)"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit)")
 
 
 def losses(model, x):

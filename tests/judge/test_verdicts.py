@@ -208,7 +208,46 @@ def test_a_graph_from_before_the_check_is_refused():
         funcgrad.compare(model, full(), lambda m, b: loss.backward(retain_graph=True), batch)
 
 
+def test_a_loss_scale_that_only_float16_takes():
+    def scaled(undone):
+        def route(model, batch):
+            half = batch[0].dtype == torch.float16
+            (mean_loss(model, batch) * (128 if half or undone else 1)).backward()
+            for parameter in model.parameters() if half and undone else ():
+                parameter.grad /= 128
+
+        return route
+
+    built = classifier(dtype=torch.float16)
+    assert verdict(full(), scaled(undone=False), *built) == "mismatch"
+    assert verdict(full(), scaled(undone=True), *built).ok
+
+
+def test_equal_gradients_that_both_underflow_to_zero():
+    model, batch = classifier(dtype=torch.float16)
+    route = full(lambda m, b: mean_loss(m, b).float() * 1e-9)
+    report = funcgrad.compare(model, route, route, batch)
+    assert (report.verdict, report.causes[0].code) == ("precision_loss", "underflow")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_epsilons_and_tables(dtype):
+    built, table = classifier(dtype=dtype), torch.arange(10.0).sin().to(dtype)
+    asked = through(lambda h: h / (h.abs() + torch.finfo(h.dtype).eps))
+    written = through(lambda h: h / (h.abs() + torch.finfo(dtype).eps))
+    assert verdict(full(asked), full(written), *built) == "identical"
+    cached = through(lambda h: h + table)
+    computed = through(lambda h: h + torch.arange(10.0).sin().to(dtype))
+    assert verdict(full(cached), full(computed), *built).ok
+
+
+def test_a_captured_weight_that_is_slightly_wrong_in_bfloat16():
+    weight = torch.tensor(1.0001)
+    built = classifier(dtype=torch.bfloat16)
+    assert verdict(full(), full(lambda m, b: mean_loss(m, b) * weight), *built) == "mismatch"
+
+
 @pytest.mark.xfail(reason="A replay in float64 never enters a branch for another dtype.")
 def test_a_bug_that_only_float32_takes_is_called_a_mismatch():
-    buggy = through(lambda h: h * (2 if h.dtype == torch.float32 else 1))
+    buggy = through(lambda h: h.clamp(max=0.1) if h.dtype == torch.float32 else h)
     assert verdict(full(), full(buggy)) == "mismatch"

@@ -5,11 +5,15 @@ import os
 import random
 import signal
 import threading
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 
 import funcgrad
 from funcgrad.state import stand_ins
@@ -155,3 +159,46 @@ def test_a_compiled_model_still_compiles():
     compiled(batch[0])
     assert len(graphs) == 1
     assert funcgrad.compare(compiled, full(), accumulated(), batch)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        partial(funcgrad.per_sample_grads, chunk_size=5),
+        funcgrad.per_loss_grads,
+        partial(funcgrad.check_accumulation, micro_batch_size=4),
+    ],
+)
+def test_no_tensor_of_ours_stays_in_the_users_objects(call):
+    model, batch = classifier()
+    model.stats, model.queue, seen = SimpleNamespace(last=None), deque(maxlen=2), {"all": []}
+
+    def keep(module, args, out):
+        model.stats.last = out.detach()
+        model.queue.append(out.detach())
+        seen["all"].append(out)
+
+    model[0].register_forward_hook(keep)
+    call(model, mean_loss, batch)
+    assert (model.stats.last, list(model.queue), seen) == (None, [], {"all": []})
+
+
+@pytest.mark.parametrize("engine", ["auto", "loop"])
+def test_grads_of_leaves_retained_gradients_alone(engine):
+    model, (x, _) = classifier()
+    out = model(x)
+    out.retain_grad()
+    losses = [out.sum(), 2 * out.sum()]
+    funcgrad.grads_of(losses, model, engine=engine)
+    sum(losses).backward()
+    assert out.grad.unique().tolist() == [3]
+
+
+def test_cached_parametrizations():
+    layer, x = parametrizations.weight_norm(nn.Linear(3, 2)), torch.randn(4, 3)
+    expected = funcgrad.per_sample_grads(layer, lambda m, x: m(x).sum(), x).norms()
+    with parametrize.cached():
+        grads = funcgrad.per_sample_grads(layer, lambda m, x: m(x).sum(), x, chunk_size=2)
+        layer(x).sum().backward()
+    torch.testing.assert_close(grads.norms(), expected)
+    assert all(p.grad is not None for p in layer.parameters())

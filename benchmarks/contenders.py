@@ -1,0 +1,144 @@
+"""Each way of doing each job. A contender takes a model and a batch and returns the timed call."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch.func import functional_call, grad, jacrev, vmap
+
+import funcgrad
+from benchmarks.workloads import eight_losses, total_loss
+
+
+def stacked(model, losses, count):
+    params = list(model.parameters())
+    rows = [p.new_empty(count, *p.shape) for p in params]
+    for i, loss in enumerate(losses):
+        for out, part in zip(
+            rows, torch.autograd.grad(loss, params, retain_graph=True), strict=True
+        ):
+            out[i] = part
+    return rows
+
+
+def sample_loop(model, batch):
+    x, y = batch
+    return lambda: stacked(
+        model, (total_loss(model, (a[None], b[None])) for a, b in zip(x, y, strict=True)), len(x)
+    )
+
+
+def stateless(model, loss_fn):
+    def loss(params, *batch):
+        return loss_fn(lambda x: functional_call(model, params, (x,)), batch)
+
+    return loss, {name: p.detach() for name, p in model.named_parameters()}
+
+
+def vmap_grad(model, batch):
+    loss, params = stateless(model, total_loss)
+    each = vmap(grad(loss), (None, 0, 0))
+    return lambda: list(each(params, batch[0][:, None], batch[1][:, None]).values())
+
+
+def taken(model, attribute):
+    """The rows that a peer has left on the parameters."""
+    rows = [getattr(p, attribute) for p in model.parameters()]
+    for p in model.parameters():
+        p.grad = None
+        setattr(p, attribute, None)
+    return rows
+
+
+def opacus_hooks(model, batch):
+    from opacus import GradSampleModule
+
+    wrapped = GradSampleModule(copy.deepcopy(model), loss_reduction="sum")
+    return lambda: (total_loss(wrapped, batch).backward(), taken(wrapped, "grad_sample"))[1]
+
+
+def opacus_ghost(model, batch):
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+
+    wrapped = GradSampleModuleFastGradientClipping(copy.deepcopy(model), loss_reduction="sum")
+
+    def run():
+        total_loss(wrapped, batch).backward()
+        norms = wrapped.get_norm_sample()
+        wrapped.zero_grad(set_to_none=True)
+        return norms
+
+    return run
+
+
+def backpack_rows(model, batch):
+    from backpack import backpack, extend
+    from backpack.extensions import BatchGrad
+
+    extended = extend(copy.deepcopy(model))
+
+    def run():
+        loss = F.cross_entropy(extended(batch[0]), batch[1], reduction="sum")
+        with backpack(BatchGrad()):
+            loss.backward()
+        return taken(extended, "grad_batch")
+
+    return run
+
+
+def torchjd_gram(model, batch):
+    from torchjd.autogram import Engine
+
+    model = copy.deepcopy(model)
+    engine = Engine(model, batch_dim=0)
+    return lambda: engine.compute_gramian(
+        F.cross_entropy(model(batch[0]), batch[1], reduction="none")
+    )
+
+
+def ours(finish):
+    return lambda model, batch: lambda: finish(funcgrad.per_sample_grads(model, total_loss, batch))
+
+
+def ours_reusing(model, batch):
+    out = funcgrad.per_sample_grads(model, total_loss, batch).dense()
+    return ours(lambda grads: list(grads.dense(out=out).values()))(model, batch)
+
+
+def loss_loop(model, batch):
+    return lambda: stacked(model, eight_losses(model, batch), 8)
+
+
+def loss_jacrev(model, batch):
+    loss, params = stateless(model, eight_losses)
+    return lambda: list(torch.no_grad()(jacrev(loss))(params, *batch).values())
+
+
+def torchjd_jac(model, batch):
+    from torchjd.autojac import jac
+
+    return lambda: list(jac(eight_losses(model, batch), list(model.parameters())))
+
+
+def ours_per_loss(model, batch):
+    return lambda: list(funcgrad.per_loss_grads(model, eight_losses, batch).dense().values())
+
+
+JOBS = {
+    "All rows": {
+        "loop": sample_loop,
+        "vmap(grad)": vmap_grad,
+        "Opacus hooks": opacus_hooks,
+        "BackPACK": backpack_rows,
+        "funcgrad, new memory": ours(lambda grads: list(grads.dense().values())),
+        "funcgrad, reused memory": ours_reusing,
+    },
+    "Norms": {"Opacus ghost clipping": opacus_ghost, "funcgrad": ours(funcgrad.Gradients.norms)},
+    "Gram matrix": {"TorchJD autogram": torchjd_gram, "funcgrad": ours(funcgrad.Gradients.gram)},
+    "Eight losses": {
+        "loop": loss_loop,
+        "jacrev": loss_jacrev,
+        "TorchJD jac": torchjd_jac,
+        "funcgrad": ours_per_loss,
+    },
+}

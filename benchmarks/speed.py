@@ -1,0 +1,110 @@
+"""funcgrad beside its peers, in plain passes and peak memory: `python -m benchmarks.speed`."""
+
+import argparse
+import statistics
+import sys
+import warnings
+from functools import partial
+
+import torch
+from tabulate import tabulate
+
+from benchmarks.contenders import JOBS, loss_loop, sample_loop
+from benchmarks.timing import best_times, peak_bytes
+from benchmarks.workloads import WORKLOADS, plain_pass
+
+
+def references(model, batch):
+    rows = sample_loop(model, batch)()
+    gram = sum(r.flatten(1).double() @ r.flatten(1).double().T for r in rows)
+    return {
+        "All rows": rows,
+        "Norms": gram.diagonal().sqrt(),
+        "Gram matrix": gram,
+        "Eight losses": loss_loop(model, batch)(),
+    }
+
+
+def is_right(result, expected):
+    # One ReLU that rounding tips moves a row by about 1e-3. A wrong method is off by far more.
+    pairs = zip(result, expected, strict=True) if isinstance(result, list) else [(result, expected)]
+    return all((a - b).norm() <= 1e-2 * b.norm() for a, b in pairs)
+
+
+def measure(workload, jobs, repeats):
+    """By job and method: the time in plain passes and the peak bytes, or why there are none."""
+    torch.manual_seed(0)
+    model, batch = WORKLOADS[workload]()
+    expected, results = references(model, batch), {}
+    plain = partial(plain_pass, model, batch)
+    for job in jobs:
+        ready = {}
+        for method, prepare in JOBS[job].items():
+            try:
+                run = prepare(model, batch)
+                right = is_right(run(), expected[job])
+            except Exception as error:
+                if method.startswith("funcgrad"):
+                    raise
+                print(f"{workload}, {method}: {error!r:.150}", file=sys.stderr)
+                results[job, method] = (
+                    "not installed" if isinstance(error, ImportError) else "raises"
+                )
+                continue
+            assert right or not method.startswith("funcgrad"), (workload, job, method)
+            results[job, method] = "wrong"
+            ready |= {method: run} if right else {}
+        times = best_times({"plain": plain, **ready}, repeats)
+        for method, run in ready.items():
+            results[job, method] = times[method] / times["plain"], peak_bytes(run)
+    results["One plain pass", ""] = (
+        f"{1000 * times['plain']:.0f} ms ({peak_bytes(plain) / 2**20:.0f})"
+    )
+    return results
+
+
+def comparisons(results, jobs):
+    """For each of funcgrad's entries, how many times as fast it is as the fastest peer."""
+    for job in jobs:
+        for ours in (method for method in JOBS[job] if method.startswith("funcgrad")):
+            passes = [r[job, ours][0] for r in results.values()]
+            peers = [
+                min(
+                    (
+                        r[job, m][0]
+                        for m in JOBS[job]
+                        if "funcgrad" not in m and isinstance(r[job, m], tuple)
+                    ),
+                    default=None,
+                )
+                for r in results.values()
+            ]
+            gains = [peer / own for peer, own in zip(peers, passes, strict=True) if peer]
+            summary = [statistics.geometric_mean(gains), min(gains)] if gains else [None, None]
+            yield [job, ours, statistics.geometric_mean(passes), *summary]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--repeats", type=int, default=4)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    results = {name: measure(name, options.jobs, options.repeats) for name in options.workloads}
+
+    def cell(value):
+        return value if isinstance(value, str) else f"{value[0]:.2f} ({value[1] / 2**20:.0f})"
+
+    print(
+        f"torch {torch.__version__}, {torch.get_num_threads()} threads. Plain passes (peak MiB).\n"
+    )
+    keys = next(iter(results.values()))
+    rows = [[*key, *(cell(r[key]) for r in results.values())] for key in keys]
+    print(tabulate(rows, ["Job", "Method", *results], "github"), end="\n\n")
+    headers = ["Geometric mean", "", "Plain passes", "Speed over the fastest peer", "At worst"]
+    print(tabulate(comparisons(results, options.jobs), headers, "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The same mathematics in a form that `vmap` can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad.state.batch import tensors_in
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """PyTorch's own reads the values to check their range. `scatter` checks it too."""
+    if num_classes < 0 or tensor.dtype != torch.long:
+        return F.one_hot(tensor, num_classes)
+    zeros = torch.zeros(*tensor.shape, num_classes, dtype=tensor.dtype, device=tensor.device)
+    return zeros.scatter(-1, tensor[..., None], 1)
+
+
+def _in_one_dtype(norm: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Under autocast a norm gets half-precision input and float32 weights, and works in float32."""
+    mixed = any(t.dtype == torch.float32 != input.dtype for t in tensors_in((args, kwargs)))
+    if mixed and input.is_cpu and input.dtype.itemsize == 2:
+        return norm(input.float(), *args, **kwargs).to(input.dtype)
+    return norm(input, *args, **kwargs)
+
+
+def _instance_norm(input: Tensor, **options: Any) -> Tensor:
+    if options["use_input_stats"]:  # The running statistics are written to, and never read.
+        options.update(running_mean=None, running_var=None)
+    return _in_one_dtype(F.instance_norm, input, **options)
+
+
+REWRITES: dict[Any, Callable[..., Tensor]] = {
+    F.one_hot: _one_hot,
+    F.instance_norm: _instance_norm,
+    **{norm: partial(_in_one_dtype, norm) for norm in (F.layer_norm, F.group_norm, F.batch_norm)},
+}

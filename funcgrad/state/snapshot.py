@@ -1,0 +1,85 @@
+"""Attributes and containers by identity, to be put back later. Tensors' values are not its job."""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from typing import Any
+
+from funcgrad.state.batch import tensors_in
+from funcgrad.state.private import accumulate_hooks, gradient_hooks, parametrization_cache
+from funcgrad.state.reach import Reach
+
+
+class Snapshot:
+    """Modules and optimizers are restored whole. Other containers only if tensors came or went.
+
+    A tensor left behind by a transform or a replay would break the user's next step, while a log
+    of plain numbers is harmless, and theirs to keep.
+    """
+
+    def __init__(self, found: Reach) -> None:
+        self._filled: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []
+        for module in found.modules:
+            self._keep(vars(module), depth=1)
+        for helper in found.helpers:
+            self._keep(vars(helper), depth=3)
+        self._keep(parametrization_cache(), depth=0)
+        self._others = [(container, _content(container)) for container in found.containers]
+        self._hooks = [
+            (table, tensor, dict(table(tensor)))
+            for tensor in found.tensors
+            for table in (gradient_hooks, accumulate_hooks)
+        ]
+
+    def _keep(self, container: Any, depth: int) -> None:
+        self._filled.append((container, _content(container)))
+        if not depth:
+            return
+        for value in container.values() if isinstance(container, dict) else container:
+            if isinstance(value, (dict, list, set, deque)):
+                if value:
+                    self._keep(value, depth - 1)
+                else:
+                    self._empty.append(value)
+
+    def restore(self) -> None:
+        for table, tensor, hooks in self._hooks:
+            if table(tensor) != hooks:
+                table(tensor).clear()
+                table(tensor).update(hooks)
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, then in self._filled:
+            if not _same(_content(container), then):
+                _refill(container, then)
+        for container, then in self._others:
+            now = _content(container)
+            if not _same(now, then) and tensors_in(_difference(now, then)):
+                _refill(container, then)
+
+
+def _content(container: Any) -> list[Any]:
+    """The items; for a dict, its keys and then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _same(now: list[Any], then: list[Any]) -> bool:
+    return len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+def _difference(now: list[Any], then: list[Any]) -> list[Any]:
+    common = set(map(id, now)) & set(map(id, then))
+    return [item for item in (*now, *then) if id(item) not in common]
+
+
+def _refill(container: Any, content: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(content, content[len(content) // 2 :], strict=False):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(content)
+    else:
+        container.extend(content)

@@ -1,0 +1,26 @@
+import ast
+import re
+from pathlib import Path
+
+import funcgrad
+
+PACKAGE = Path(funcgrad.__file__).parent
+BOTTOM = dict.fromkeys(["summation", "state", "report", "ranks"], 0)
+LAYERS = {**BOTTOM, "gradients": 1, "judge": 2, "causes": 3, "checks": 4, "cli": 5}
+
+
+def test_imports_point_down():
+    upward = []
+    for path in PACKAGE.glob("*/**/*.py"):
+        level = LAYERS[path.relative_to(PACKAGE).parts[0]]
+        for node in ast.walk(ast.parse(path.read_text())):
+            parts = (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
+            if parts[:1] == ["funcgrad"] and parts[1:] and LAYERS[parts[1]] > level:
+                upward.append((path.name, node.module))
+    assert upward == []
+
+
+def test_private_pytorch_apis_stay_in_one_file():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]\w*(?![\w\"])|import functorch")
+    users = [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())]
+    assert users == ["private.py"]
