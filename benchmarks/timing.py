@@ -2,18 +2,22 @@
 
 import ctypes
 import gc
+import itertools
 import math
 import time
 from pathlib import Path
 
 
 def best_times(contenders, repeats):
-    """A quick contender runs several times a turn, since the one before has cooled the caches."""
+    """Each runs three times a turn, as in a training loop; more if quick, once if very slow."""
     times = dict.fromkeys(contenders, math.inf)
     for _ in range(repeats):
         for name, run in contenders.items():
             turn = time.perf_counter()
-            while time.perf_counter() - turn < 0.25:
+            for call in itertools.count():
+                spent = time.perf_counter() - turn
+                if spent > (0.25 if call >= 3 else 4):
+                    break
                 start = time.perf_counter()
                 result = run()
                 times[name] = min(times[name], time.perf_counter() - start)

@@ -11,6 +11,7 @@ from torch import Tensor
 from funcgrad.state.memory import widest
 
 BLOCK = 2**20  # Entries that are worked on at a time.
+_SMALL = 2**15  # Up to here, float64 is quicker than checking whether float32 was enough.
 
 
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
@@ -25,6 +26,19 @@ def out_of_range(squares: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _real(rows: Tensor) -> Tensor:
     return torch.view_as_real(rows.resolve_conj()).flatten(1) if rows.is_complex() else rows
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """Of the rows of a matrix, in the widest dtype. Only where it must does it work in that one."""
+    rows, wide = _real(rows), widest(rows.device)
+    if rows.numel() > _SMALL:
+        dtype = at_least_single(rows.dtype)
+        squares = torch.linalg.vector_norm(rows, dim=1, dtype=dtype).to(wide).square_()
+        doubtful = out_of_range(squares, dtype)
+        if doubtful.any():
+            squares[doubtful] = rows[doubtful].to(wide).square().sum(1)
+        return squares
+    return torch.linalg.vector_norm(rows, dim=1, dtype=wide).square_()
 
 
 def careful_gram(blocks: Iterator[tuple[int, Tensor]], n: int, device: torch.device) -> Tensor:
@@ -68,17 +82,10 @@ class DenseRows:
             yield start, flat[:, start : start + step]
 
     def squared_norms(self) -> Tensor:
-        wide, dtype = widest(self.device), at_least_single(self.dtype.to_real())
-        squares = torch.zeros(self.n, dtype=wide, device=self.device)
-        for _, block in self.blocks():
-            squares += torch.linalg.vector_norm(_real(block), dim=1, dtype=dtype).to(wide).square()
-        doubtful = out_of_range(squares, dtype)
-        if doubtful.any():
-            squares[doubtful] = sum(
-                (_real(block[doubtful]).to(wide).square().sum(1) for _, block in self.blocks()),
-                squares.new_zeros(()),
-            )
-        return squares
+        parts = [squared_norms(block) for _, block in self.blocks()]
+        if not parts:
+            return torch.zeros(self.n, dtype=widest(self.device), device=self.device)
+        return sum(parts[1:], parts[0])
 
     def gram(self) -> Tensor:
         gram = quick_gram(self.blocks(), self.n, self.device)

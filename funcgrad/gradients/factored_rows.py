@@ -16,8 +16,9 @@ from funcgrad.gradients.dense_rows import (
     careful_gram,
     out_of_range,
     quick_gram,
+    squared_norms,
 )
-from funcgrad.gradients.factors import Lookup, Term
+from funcgrad.gradients.factors import Lookup, Outer, Term
 from funcgrad.state.batch import spans
 from funcgrad.state.memory import widest
 
@@ -64,6 +65,7 @@ class FactoredRows:
         self._b = math.prod(self.shape[1:])
         self._a = (self.shape[0] if self.shape else 1) // self._groups
         self._positions = sum(term.positions for term in terms)
+        self.only_lookups = all(isinstance(term.kind, Lookup) for term in terms)
         self._work = at_least_single(self.dtype)
         self._like = like.new_empty(()).expand(self.shape)
 
@@ -98,10 +100,12 @@ class FactoredRows:
             samples = slice(span.start, span.stop)
             yield samples, self.select(samples)
 
-    def _fill(self, out: Tensor, products: list[_Product], first: int = 0) -> None:
+    def _fill(
+        self, out: Tensor, products: list[_Product], first: int = 0, zeroed: bool = False
+    ) -> None:
         """Write rows `first:` of each group's matrix into `out`, `[n, groups, rows, B]`."""
         count = out.shape[2]
-        if not products or products[0].is_lookup:
+        if self.only_lookups and not zeroed:
             out.zero_()
         for product in products:
             left, right = product
@@ -116,16 +120,19 @@ class FactoredRows:
                 left = left[..., first : first + count].mT
                 torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out=out.flatten(0, 1))
 
-    def write(self, out: Tensor) -> None:
+    def write(self, out: Tensor, zeroed: bool = False) -> None:
         """Write all rows into `out`, `[n, *shape]`."""
         if not self.terms:
-            out.zero_()
+            if not zeroed:
+                out.zero_()
             return
         direct = out.is_contiguous() and out.dtype == self._work
         for samples, piece in self._pieces(0 if direct else self._size):
             target = out[samples] if direct else out.new_empty(out[samples].shape, dtype=self._work)
             self._fill(
-                target.view(piece.n, self._groups, self._a, self._b), piece._products(self._work)
+                target.view(piece.n, self._groups, self._a, self._b),
+                piece._products(self._work),
+                zeroed=zeroed and direct,
             )
             if not direct:
                 out[samples] = target
@@ -151,8 +158,7 @@ class FactoredRows:
 
     def _pair_cost(self) -> int:
         """Multiplications for one pair of positions."""
-        only_lookups = all(isinstance(term.kind, Lookup) for term in self.terms)
-        return self._b + (0 if only_lookups else self._a)
+        return self._b + (0 if self.only_lookups else self._a)
 
     def _doubtful(self, squares: Tensor, scale: Tensor) -> Tensor:
         """The samples whose squared norm the factors cannot give accurately."""
@@ -173,6 +179,9 @@ class FactoredRows:
             for samples, piece in self._pieces(self._size):
                 squares[samples] = piece._formed().squared_norms()
             return squares
+        if self._positions == 1 and isinstance(self.terms[0].kind, Outer):
+            left, right = (squared_norms(factor.flatten(1)) for factor in self.terms[0][1:])
+            return left * right
         scale = torch.zeros_like(squares)
         for samples, piece in self._pieces(self._groups * self._positions**2):
             products = piece._products(self._work)

@@ -29,6 +29,8 @@ from funcgrad.state.private import gradient_hooks, output_shapes, quiet_vmap
 from funcgrad.state.reach import Reach
 from funcgrad.state.stateless import StatelessLoss
 
+_CACHE, _CONVOLUTION_CACHE = 2**24 - 1, 2**22
+
 Result = tuple[dict[str, Rows], tuple[Any, ...], Tensor]
 """Rows, labels and loss values."""
 Pullback = Callable[[Tensor], Mapping[str, Tensor]]
@@ -71,7 +73,7 @@ def stateless_rows(
     ((losses, nodes, used),) = seen
 
     def pullback(cotangents: Tensor) -> Mapping[str, Tensor]:
-        return dict(vmap(lambda v: {k: g for k, g in pull(v)[0].items() if k in used})(cotangents))
+        return _for_each(lambda v: {k: g for k, g in pull(v)[0].items() if k in used}, cotangents)
 
     rows = _pull_all(pullback, values, params, nodes, chunk_size, losses.independent)
     return rows, losses.labels, values.detach()
@@ -102,7 +104,7 @@ def batched_rows(losses: Losses, params: Mapping[str, Tensor], chunk_size: int |
         with muted(map(gradient_hooks, used.values())):  # They are applied to each row afterwards.
             if not _has_cdist(nodes):
                 with suppress(RuntimeError):
-                    return dict(vmap(backward)(cotangents))
+                    return _for_each(backward, cotangents)
             # PyTorch's older batching loops inside most ops, so it knows more of them.
             return backward(cotangents, batched=True)
 
@@ -126,6 +128,28 @@ def looped_rows(
     return dense, losses.labels, losses.stacked.detach().clone()
 
 
+def _for_each(pull: Pullback, cotangents: Tensor) -> Mapping[str, Tensor]:
+    if len(cotangents) == 1:  # Batching rules would only add copies.
+        return {name: g.to_dense()[None] for name, g in pull(cotangents[0]).items()}
+    return dict(vmap(pull)(cotangents))
+
+
+def _default_chunk(values: Tensor, nodes: Sequence[Node], row_bytes: int) -> int:
+    """As many losses as fit the memory budget and, on a CPU, the cache.
+
+    There a batch of cotangents saves only the overhead of each op, and not its arithmetic. Once the
+    gradients outgrow the cache it costs page faults instead, and the batching rule of a convolution
+    also transposes them twice.
+    """
+    shapes = (shape for node in nodes for shape in output_shapes(node))
+    largest = max(map(math.prod, shapes)) * values.element_size()
+    chunk = working_budget(values.device) // (row_bytes + 4 * largest + values.nbytes)
+    if values.is_cpu:
+        convolves = any(node.name().startswith("Convolution") for node in nodes)
+        chunk = min(chunk, (_CONVOLUTION_CACHE if convolves else _CACHE) // max(1, largest))
+    return max(1, int(chunk))
+
+
 def _has_cdist(nodes: Iterable[Node]) -> bool:
     return any(node.name().startswith("CdistBackward") for node in nodes)
 
@@ -140,10 +164,7 @@ def _pull_all(
 ) -> dict[str, Rows]:
     n, row_bytes = len(values), sum(p.nbytes for p in params.values())
     require_room_for_result(n * row_bytes, params, n)
-    if chunk_size is None:
-        largest = max(math.prod(shape) for node in nodes for shape in output_shapes(node))
-        per_loss = row_bytes + (4 * largest + n) * values.element_size()
-        chunk_size = max(1, int(working_budget(values.device) // per_loss))
+    chunk_size = chunk_size or _default_chunk(values, nodes, row_bytes)
     collector, start = Collector(params, n), 0
     with torch.no_grad(), quiet_vmap(), eager():
         while start < n:

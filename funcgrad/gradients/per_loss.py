@@ -38,6 +38,7 @@ def per_loss_grads(
     and BatchNorm in training mode are fine. `chunk_size` bounds how many losses are pulled back at
     once. The other options are those of `per_sample_grads`.
 
+    >>> import torch
     >>> model = nn.Linear(3, 1, bias=False)
     >>> def losses(m, x):
     ...     return {"up": m(x).sum(), "down": -m(x).sum()}
@@ -90,6 +91,7 @@ def grads_of(
     It runs no forward pass and writes no `.grad`, and the graph stays usable for `backward()`.
     Finding the tensors with `retain_grad()`, to keep their `.grad`, takes tens of milliseconds.
 
+    >>> import torch
     >>> model = nn.Linear(3, 1)
     >>> out = model(torch.ones(2, 3))
     >>> grads_of({"sum": out.sum(), "mean": out.mean()}, model).norms().tolist()

@@ -79,22 +79,22 @@ def _rows(
     engine: str,
     saved: Saved,
     batch: Any,
-    may_be_constant: bool = False,
+    one_of_many: bool = False,
 ) -> Gradients:
     n = count_samples(batch)
-    random_state = RandomState(saved.found.generators)
+    random_state = RandomState(saved.found.generators) if one_of_many else saved.random
 
     def loop() -> tuple[dict[str, Rows], Tensor]:
         random_state.restore()
         # For engine="vmap" one sample is enough to tell the user's errors from the engine's.
         count = 1 if engine == "vmap" else n
         rows, losses, connected = _loop(model, loss_fn, params, saved, batch, n, count)
-        if not (connected or may_be_constant):
+        if not (connected or one_of_many):
             raise constant_loss()
         return rows, losses
 
     def vectorized() -> tuple[dict[str, Rows], Tensor]:
-        return VectorizedPass(model, loss_fn, params, saved).run(batch, n, chunk_size)
+        return VectorizedPass(model, loss_fn, params, saved).run(batch, n, chunk_size, random_state)
 
     engines = {"vmap": vectorized, "loop": loop}
     (rows, losses), ran = first_that_works(engines, engine, model, "per_sample_grads")

@@ -11,7 +11,7 @@ from torch import Tensor
 from funcgrad.gradients.dense_rows import DenseRows, at_least_single
 from funcgrad.gradients.factored_rows import FactoredRows
 from funcgrad.gradients.factors import Term
-from funcgrad.state.memory import allocate, require_room, widest
+from funcgrad.state.memory import allocate, require_room, sparse_zeros, widest
 from funcgrad.state.private import gradient_hooks
 
 Rows = DenseRows | FactoredRows
@@ -22,19 +22,19 @@ WITHOUT_ROWS = (
 )
 
 
-def new_rows(n: int, like: Tensor | Rows) -> Tensor:
-    """Uninitialised memory for `n` rows of a parameter."""
+def new_rows(n: int, like: Tensor | Rows, zeros: bool = False) -> Tensor:
+    """Memory for `n` rows of a parameter: uninitialised, or zeros that mostly stay so."""
     shape = (n, *like.shape)
     what = f"{n} rows of shape {tuple(like.shape)}"
     require_room(math.prod(shape) * like.dtype.itemsize, like.device, what, WITHOUT_ROWS)
-    return allocate(shape, like.dtype, like.device)
+    return (sparse_zeros if zeros else allocate)(shape, like.dtype, like.device)
 
 
 def expand(rows: Rows) -> Tensor:
     if isinstance(rows, DenseRows):
         return rows.rows
-    out = new_rows(rows.n, rows)
-    rows.write(out)
+    out = new_rows(rows.n, rows, zeros=rows.only_lookups)
+    rows.write(out, zeroed=rows.only_lookups)
     return out
 
 

@@ -57,14 +57,15 @@ class VectorizedPass:
         self._device = next(iter(params.values())).device
         self._sample_bytes = 0
 
-    def run(self, batch: Any, n: int, chunk_size: int | None) -> tuple[dict[str, Rows], Tensor]:
+    def run(
+        self, batch: Any, n: int, chunk_size: int | None, random_state: RandomState
+    ) -> tuple[dict[str, Rows], Tensor]:
         """All rows and losses. Chunks are cut further when memory runs out or samples branch."""
         budget = working_budget(self._device) if chunk_size is None else math.inf
         size = chunk_size or n
         collector = Collector(self._params, n)
         losses: dict[int, Tensor] = {}
         queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
-        random_state = RandomState(self._saved.found.generators)
         with _vmap_friendly_kernels(self._saved.found.modules):
             while queue:
                 samples, depth = queue.popleft()
@@ -99,7 +100,8 @@ class VectorizedPass:
                 losses.update(zip(samples, loss.unbind(), strict=True) if count < n else ())
                 del chunk
                 if budget < math.inf:
-                    size = max(1, int(budget // max(1, self._sample_bytes)))
+                    # Half, to leave the backward pass room for its own tensors.
+                    size = max(1, int(budget / 2 // max(1, self._sample_bytes)))
         return collector.rows, torch.stack([losses[i] for i in range(n)]) if losses else loss
 
     def _chunk(
@@ -109,12 +111,16 @@ class VectorizedPass:
         map_columns(lambda column: _gather(columns, column), batch, n)
         handles = {name: p.detach() for name, p in self._params.items()}
         spares = {n: p.detach() for n, p in handles.items() if p.ndim > 1 and p.is_floating_point()}
-        kinds: list[tuple[str, Kind]] = []
+        # Flat tuples cross the transforms fastest. A kind has two factors, and None plain rows.
+        kinds: list[tuple[str, Kind | None]] = []
 
-        def one_sample(zero: Tensor, sample: list[Tensor]) -> Any:
-            def differentiate(handles: dict[str, Tensor], spares: dict[str, Tensor]) -> Any:
-                table = self._loss.substitutes({id(p): handles[k] for k, p in self._params.items()})
-                taps = Taps(handles, spares)
+        def one_sample(zero: Tensor, *sample: Tensor) -> tuple[Tensor, ...]:
+            results: list[Tensor] = []
+
+            def differentiate(*inputs: Tensor) -> Tensor:
+                direct = dict(zip(handles, inputs, strict=False))
+                taps = Taps(direct, dict(zip(spares, inputs[len(direct) :], strict=True)))
+                table = self._loss.substitutes({id(p): direct[k] for k, p in self._params.items()})
                 mode = SampleMode(table, self._saved.found, taps, zero, budget)
                 own = map(mode.own, (tensor[None] for tensor in sample), columns)
                 alone = map_columns(
@@ -123,31 +129,31 @@ class VectorizedPass:
                 loss = total_loss(mode.run(lambda: self._loss(table, alone)))
                 if not loss.requires_grad:
                     raise Unsupported("the loss does not depend on the selected parameters")
-                self._plan(loss, handles, mode.bytes, total, budget)
-                # Unlike `torch.func.grad`, this builds no graph of the backward pass, and forms
-                # no zeros for a weight whose every use was tapped.
-                wanted = [*handles.values(), *(tap.output for tap in taps.taps)]
-                found = torch.autograd.grad(loss, wanted, allow_unused=True)
-                dense = {k: g for k, g in zip(handles, found, strict=False) if g is not None}
-                factors = taps.factors(found[len(handles) :])
-                kinds.extend((tap.name, tap.kind) for tap, _, _ in factors)
-                return loss, (dense, [pair for _, *pair in factors])
+                self._plan(loss, direct, mode.bytes, total, budget)
+                for name, kind, tensors in _gradients(loss, direct, taps):
+                    kinds.append((name, kind))
+                    results.extend(tensors)
+                return loss
 
-            loss, _, (dense, factors) = vjp(differentiate, handles, spares, has_aux=True)  # type: ignore[misc]
-            return loss, dense, factors
+            loss = vjp(differentiate, *handles.values(), *spares.values())[0]
+            return loss, *(result.detach() for result in results)
 
         zeros = torch.zeros(n, device=self._device)
-        losses, dense, factors = vmap(one_sample, randomness="different")(zeros, columns)
+        losses, *results = vmap(one_sample, randomness="different")(zeros, *columns)
         refuse_leaks(losses, self._params)
+        dense: dict[str, Tensor] = {}
         terms: dict[str, list[Term]] = defaultdict(list)
-        rows = {}
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            for (name, kind), pair in zip(kinds, factors, strict=True):
-                terms[name].append(Term(kind, *map(_owned, pair)))
-            del factors
-            for name, parameter in self._params.items():
-                direct = dense.pop(name).detach() if name in dense else None
-                rows[name] = smaller_form(parameter, n, direct, terms.pop(name, []))
+            for name, kind in reversed(kinds):  # Popped, so that what is not kept is freed at once.
+                last = results.pop().detach()
+                if kind is None:
+                    dense[name] = last
+                else:
+                    terms[name].append(Term(kind, _owned(results.pop()), _owned(last)))
+            rows = {
+                name: smaller_form(parameter, n, dense.pop(name, None), terms.pop(name, []))
+                for name, parameter in self._params.items()
+            }
         return rows, losses.detach()
 
     def _plan(
@@ -163,6 +169,18 @@ class VectorizedPass:
         if used > budget:
             raise OverBudget
         self._sample_bytes = used
+
+
+def _gradients(
+    loss: Tensor, direct: Mapping[str, Tensor], taps: Taps
+) -> Iterator[tuple[str, Kind | None, list[Tensor]]]:
+    """Unlike `torch.func.grad`, this builds no graph of the backward pass, and forms no zeros for
+    a weight whose every use was tapped.
+    """
+    wanted = [*direct.values(), *(tap.output for tap in taps.taps)]
+    found = torch.autograd.grad(loss, wanted, allow_unused=True)
+    yield from ((k, None, [g]) for k, g in zip(direct, found, strict=False) if g is not None)
+    yield from ((tap.name, tap.kind, pair) for tap, *pair in taps.factors(found[len(direct) :]))
 
 
 def _batchable(column: Any) -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+from array import array
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -29,16 +31,16 @@ from funcgrad.state.randomness import RandomState
 
 
 class _Tally:
-    """What one process has seen. Per batch, it keeps only numbers in Python lists.
+    """What one process has seen. Per batch, it keeps only numbers in flat arrays.
 
     Small tensors that outlive a batch would pin the heap between the large ones that do not.
     """
 
     def __init__(self) -> None:
-        self.indices: list[int] = []
+        self.indices = array("q")
         self.sizes: list[int] = []
-        self.losses: list[float] = []
-        self.norms: list[float] = []
+        self.losses = array("d")
+        self.norms = array("d")
         self.engines: dict[str, None] = {}
         self.moments: dict[str, Moments] = {}
 
@@ -49,10 +51,10 @@ class _Tally:
                 f"loader's collate_fn turned {len(indices)} samples into a batch of {len(norms)}, "
                 "so they cannot be told apart. Pass iter(loader) to number them as they come."
             )
-        self.indices += [] if indices is None else indices.tolist()
+        self.indices.extend([] if indices is None else indices.tolist())
         self.sizes.append(len(norms))
-        self.losses += grads.losses.tolist()
-        self.norms += norms.tolist()
+        self.losses.extend(grads.losses.tolist())
+        self.norms.extend(norms.tolist())
         self.engines[str(grads.engine)] = None
         finite = norms.isfinite().nonzero().flatten()
         for name, rows in rows_of(grads).items() if len(finite) else ():
@@ -123,7 +125,7 @@ def scan(
                 compute = compute or stack.enter_context(
                     sample_session(model, loss_fn, batch, params, chunk_size, engine)
                 )
-                tally.add(compute(batch, may_be_constant=True), indices)
+                tally.add(compute(batch, one_of_many=True), indices)
                 bar.update()
     finally:
         random_state.restore()
@@ -152,8 +154,8 @@ def _result(tally: _Tally, work: Plan, params: Mapping[str, Tensor], gather: Gat
         )
     indices, order = _positions(tallies, work.dealt).sort()
     real = max((v.dtype for v in variance.values()), key=lambda dtype: dtype.itemsize)
-    losses = torch.tensor([x for t in tallies for x in t.losses], dtype=real)[order]
-    norms = torch.tensor([x for t in tallies for x in t.norms], dtype=real)[order]
+    losses = _joined(t.losses for t in tallies).to(real)[order]
+    norms = _joined(t.norms for t in tallies).to(real)[order]
     signal = sum(float(m.abs().cpu().double().square().sum()) for m in mean.values())
     noise = sum(float(v.cpu().double().sum()) for v in variance.values())
     engines = ", ".join(dict.fromkeys(engine for t in tallies for engine in t.engines))
@@ -161,10 +163,14 @@ def _result(tally: _Tally, work: Plan, params: Mapping[str, Tensor], gather: Gat
     return Scan(indices, losses, norms, FrozenMap(mean), FrozenMap(variance), scale, engines)
 
 
+def _joined(arrays: Iterable[array[Any]]) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.asarray(part) for part in arrays]))
+
+
 def _positions(tallies: list[_Tally], dealt: bool) -> Tensor:
     """The index in the data set of each sample, in the order of the ranks' tallies."""
     if any(t.indices for t in tallies):
-        return torch.tensor([i for t in tallies for i in t.indices])
+        return _joined(t.indices for t in tallies)
     if not dealt:
         return torch.arange(sum(len(t.norms) for t in tallies))
     turns = itertools.chain(*itertools.zip_longest(*(t.sizes for t in tallies), fillvalue=0))

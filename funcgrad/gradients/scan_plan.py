@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -48,7 +49,7 @@ def own_order(loader: Iterable[Any], ranks: int) -> Any:
         return [list(map(int, batch)) for batch in sampler]
     if ranks > 1 and isinstance(sampler.sampler, DistributedSampler):
         return torch.arange(len(sampler.sampler.dataset))  # type: ignore[arg-type]
-    return torch.tensor(list(map(int, sampler.sampler)), dtype=torch.long)
+    return torch.from_numpy(np.fromiter(sampler.sampler, np.int64))
 
 
 def _batch_sampler(loader: Any) -> Any:
@@ -73,7 +74,11 @@ def plan(loader: Any, order: Any, rank: int, ranks: int, gather: Gather) -> Plan
     orders = gather(order)
     if isinstance(order, Tensor):
         # Shuffling, padding and dropping the last batch all leave the set of samples to scan.
-        groups = list(torch.cat(orders).unique().split(_batch_sampler(loader).batch_size))
+        groups = list(
+            torch.from_numpy(np.unique(torch.cat(orders).numpy())).split(
+                _batch_sampler(loader).batch_size
+            )
+        )
     else:
         seen: set[int] = set()
         groups = []

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcgrad.judge import rules
 from funcgrad.judge.evidence import Evidence
-from funcgrad.judge.measure import Grads, combined, distance, ratio, sketches
+from funcgrad.judge.measure import Grads, combined, condensed, distance, ratio, sketches
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.reporting import REPLAYED, report_of
 from funcgrad.judge.trial import SIDES, Trial
@@ -41,9 +41,9 @@ class _Hearing:
         self.notes: list[str] = []
         # Unobserved and in their own precision first, so that the user's errors surface unchanged.
         outcomes = [trial.run(side) for side in SIDES]
-        self.working: list[Grads] = [outcome.grads for outcome in outcomes]
-        self.evidence = Evidence.of(self.working[0], self.working[1], outcomes[0].unit)
-        self.first = [sketches(grads, trial.params) for grads in self.working]
+        self.evidence = Evidence.of(outcomes[0].grads, outcomes[1].grads, outcomes[0].unit)
+        self.first = [sketches(outcome.grads, trial.params) for outcome in outcomes]
+        self.working = [condensed(outcome.grads) for outcome in outcomes]
         self.replays: list[dict[str, Tensor]] = []
         self.dtype: torch.dtype | None = torch.float64
 
@@ -88,7 +88,7 @@ class _Hearing:
 
     def _replay(self) -> str | None:
         """Fill the evidence from runs in `self.dtype`, or say why that cannot be done."""
-        replays = []
+        replays, self.replays = [], []
         for side in SIDES:
             name = self.trial.names[side]
             try:
@@ -98,17 +98,15 @@ class _Hearing:
                 if self.dtype is None:
                     raise
                 return f"{name} {what} in float64 ({describe_error(error)})"
-            self.evidence.add_replay(
-                side, self.working[side] or self.trial.run(side).grads, outcome.grads
-            )
+            replays.append(condensed(outcome.grads))
+            self.replays.append(sketches(outcome.grads, self.trial.params))
+            self.evidence.add_replay(side, self.working[side], replays[side])
             if self.dtype is not None and not math.isfinite(self.evidence.replay_norm(side)):
                 return f"{name} is not finite in float64"
-            self.working[side] = {}
             self.evidence.units[side] = outcome.unit
             self.evidence.leaked |= outcome.leaked
-            replays.append(outcome.grads)
+            del outcome
         self.evidence.add_replay_gap(replays[0], replays[1], self.dtype or self.trial.dtype)
-        self.replays = [sketches(grads, self.trial.params) for grads in replays]
         if self.dtype is not None and rules.replay_strays(self.evidence):
             return (
                 "a route takes another path in float64, where the two part although they "

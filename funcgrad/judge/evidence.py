@@ -35,7 +35,7 @@ class Figures:
 
 @dataclass
 class Evidence:
-    """Filled step by step, so that at most three gradients need be in memory at once."""
+    """Filled step by step, so that the four gradients need not be in memory at once."""
 
     figures: dict[str, Figures]
     identical: bool

@@ -15,7 +15,7 @@ from funcgrad.summation.formats import as_real
 Grads = Mapping[str, Tensor | None]
 
 _BLOCK = 2**17
-_SKETCH = 1021  # A prime, so that no common row length lines up with it.
+_SKETCH, _FINE_SKETCH = 1021, 65521  # Primes, so that no common row length lines up with them.
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
@@ -63,8 +63,8 @@ def ratio(a: float, b: float) -> float:
     return math.inf if a else 0.0
 
 
-def sketch(tensor: Tensor | None, like: Tensor | None = None) -> Tensor:
-    """At most 1021 float64 numbers on the CPU: a linear map that about keeps norms.
+def sketch(tensor: Tensor | None, like: Tensor | None = None, width: int = _SKETCH) -> Tensor:
+    """At most `width` float64 numbers on the CPU: a linear map that about keeps norms.
 
     Every entry counts, so sums, differences and fits of sketches stand for those of the tensors.
     `like` gives the size when `tensor` is None.
@@ -72,26 +72,36 @@ def sketch(tensor: Tensor | None, like: Tensor | None = None) -> Tensor:
     if tensor is None:
         assert like is not None
         size = like.numel() * (2 if like.is_complex() else 1)
-        return torch.zeros(min(size, _SKETCH), dtype=torch.float64, device="cpu")
+        return torch.zeros(min(size, width), dtype=torch.float64, device="cpu")
     values = flat(tensor)
     values = values if widest(values.device) == torch.float64 else values.cpu()
-    if len(values) <= _SKETCH:
+    if len(values) <= width:
         return values.to("cpu", torch.float64, copy=True)
-    height = len(values) // _SKETCH
-    rows, tail = values[: height * _SKETCH].view(height, -1), values[height * _SKETCH :]
+    height, step = len(values) // width, max(1, 2 * _BLOCK // width)
+    rows, tail = values[: height * width].view(height, -1), values[height * width :]
     signs = _signs(height).to(values.device)
-    total = torch.zeros(_SKETCH, dtype=torch.float64, device=values.device)
-    for start in range(0, height, 256):
-        total.addmv_(rows[start : start + 256].double().T, signs[start : start + 256])
+    total = torch.zeros(width, dtype=torch.float64, device=values.device)
+    for start in range(0, height, step):
+        total.addmv_(rows[start : start + step].double().T, signs[start : start + step])
     total[: len(tail)] += tail
     return total.cpu()
+
+
+def condensed(grads: Grads) -> Grads:
+    """With each gradient of over a million entries as a sketch that keeps norms to about 0.3%."""
+    return {
+        name: g if g is None or g.numel() <= 2**20 else sketch(g, width=_FINE_SKETCH)
+        for name, g in grads.items()
+    }
 
 
 @lru_cache(maxsize=64)
 def _signs(count: int) -> Tensor:
     # A hash instead of a generator, whose draws an observer of random ops would see.
     steps = torch.arange(1, count + 1, dtype=torch.float64, device="cpu")
-    return torch.sin(steps.square() * 12.9898).sign()
+    noise = torch.sin(steps.square() * 12.9898)
+    # Sizes a little off 1, so that two equal entries never cancel exactly.
+    return noise.sign() * (1 + (noise.abs() - 2 / math.pi) / 64)
 
 
 def sketches(grads: Grads, params: Mapping[str, Tensor]) -> dict[str, Tensor]:

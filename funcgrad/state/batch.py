@@ -194,7 +194,7 @@ def strided_like(original: Tensor, copy: Tensor) -> Tensor:
     ):
         return copy
     spread = copy.new_empty_strided(original.shape, original.stride())
-    spread.untyped_storage().fill_(0)
+    spread.as_strided((spread.untyped_storage().nbytes() // copy.element_size(),), (1,)).zero_()
     return spread.copy_(copy)
 
 

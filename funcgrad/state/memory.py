@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
+import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +40,15 @@ def available_bytes(device: torch.device) -> float:
 
 def working_budget(device: torch.device) -> float:
     """Bytes that one chunk of a vectorized pass may take. A CPU gains nothing from larger ones."""
-    return min(available_bytes(device) / 4, math.inf if device.type == "cuda" else 2**30)
+    if device.type == "cuda":
+        return available_bytes(device) / 4
+    return min(_recently_available(device, int(time.monotonic())) / 4, 2**29)
+
+
+@lru_cache(maxsize=4)
+def _recently_available(device: torch.device, second: int) -> float:
+    """Asking the system takes as long as a small model's forward pass, so ask once a second."""
+    return available_bytes(device)
 
 
 def _field(path: str, label: str) -> int:
@@ -74,6 +86,15 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage).view(tuple(shape)).data
+
+
+def sparse_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros of which few will be written. On Linux the others then cost neither time nor memory."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 2**22 or sys.platform != "linux":
+        return torch.zeros(tuple(shape), dtype=dtype, device=device)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=dtype).view(tuple(shape)).data
 
 
 def widest(device: torch.device) -> torch.dtype:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-# PyTorch gives a CPU thread no fewer elements than this.
-_GRAIN = 2**15
+# Elements a CPU thread. With fewer, starting the threads for each op costs more than the cache
+# saves.
+_GRAIN = 2**18
 # An accelerator pays for each kernel launch, so there a block only bounds the scratch memory.
 _ACCELERATOR_BLOCK = 2**22
-_MIN_TILE_HEIGHT = 128
+_MIN_TILE_HEIGHT = 32
 
 
 def block_size(tensor: Tensor) -> int:

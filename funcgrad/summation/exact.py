@@ -16,14 +16,14 @@ def exact_sum(rows: Tensor) -> Tensor:
     low, high = _bounds(rows)
     doubtful = (low != high).nonzero()[:, 0]
     if len(doubtful):
-        for columns in doubtful.split(tile_shape(rows, blocks=16)[1]):
+        for columns in doubtful.split(tile_shape(rows, blocks=4)[1]):
             high[columns] = _in_digits(rows[:, columns])
     return high
 
 
 def _bounds(rows: Tensor) -> tuple[Tensor, Tensor]:
     """A lower and an upper bound of the sum, found in float64 and rounded to the rows' dtype."""
-    height, width = tile_shape(rows, blocks=4)
+    height, width = tile_shape(rows, blocks=1)
     totals, masses = rows.new_zeros(2, rows.shape[1], dtype=torch.float64)
     buffer = totals.new_empty(min(height, len(rows)) + 1, width)
     for block, total, mass in zip(
@@ -43,7 +43,7 @@ def _bounds(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _in_digits(rows: Tensor) -> Tensor:
-    height, width = tile_shape(rows, blocks=4)
+    height, width = tile_shape(rows, blocks=1)
     result = rows.new_empty(rows.shape[1])
     for block, out in zip(rows.split(width, 1), result.split(width), strict=True):
         digits: Digits = {}

@@ -8,7 +8,7 @@ from funcgrad.summation.blocks import tile_shape
 
 def pairwise_sum(rows: Tensor) -> Tensor:
     # A tile's height is a power of two, so tiles are whole subtrees and do not change the result.
-    height, width = tile_shape(rows, blocks=8)
+    height, width = tile_shape(rows, blocks=4)
     bands = rows.split(height)
     partial = rows.new_empty(len(bands), rows.shape[1])
     buffers = rows.new_empty(2, (len(bands[0]) + 1) // 2, width)

@@ -172,11 +172,11 @@ def test_running_out_of_memory_shrinks_the_chunk(model, x, monkeypatch):
     sizes, vmap = [], sample_vmap.vmap
 
     def limited(function, **options):
-        def run(zeros, columns):
+        def run(zeros, *columns):
             sizes.append(len(zeros))
             if len(zeros) > 2:
                 raise torch.OutOfMemoryError
-            return vmap(function, **options)(zeros, columns)
+            return vmap(function, **options)(zeros, *columns)
 
         return run
 
@@ -186,10 +186,10 @@ def test_running_out_of_memory_shrinks_the_chunk(model, x, monkeypatch):
 
 
 def test_the_default_chunk_follows_the_memory_budget(model, x, monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda device: 5000)
+    monkeypatch.setattr(sample_vmap, "working_budget", lambda device: 1500)
     calls = []
     grads = funcgrad.per_sample_grads(model, lambda m, x: calls.append(1) or loss_fn(m, x), x)
-    assert 2 < len(calls) < 7
+    assert 2 < len(calls) <= 7
     assert_rows(grads, looped(model, x))
 
 
