@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import funcgrad
-from benchmarks.timing import best_times, peak_bytes
+from benchmarks.timing import best_times, high_water, peak_bytes
 from benchmarks.workloads import WORKLOADS, mlp, plain_pass, total_loss
 from funcgrad.gradients.result import rows_of
 
@@ -106,7 +106,8 @@ def scan_once(samples):
     data = Subset(TensorDataset(*batch), torch.arange(int(samples)) % 6_000)
     run = partial(funcgrad.scan, model, total_loss, DataLoader(data, 128))
     funcgrad.scan(model, total_loss, [tuple(t[:128] for t in batch)])  # Imports and thread pools.
-    print(f"scan of {samples} samples on the mlp: peak {peak_bytes(run) / MIB:.1f} MiB")
+    print(f"scan of {samples} samples on the mlp: rises by {peak_bytes(run) / MIB:.0f} MiB", end="")
+    print(f", to {high_water() / MIB:.0f} MiB for the process")
 
 
 def scan_memory():

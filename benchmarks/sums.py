@@ -1,9 +1,11 @@
-"""Time the summation methods against torch.sum, and the Accumulator against adding into .grad.
+"""Time the summation methods against torch.sum, and the Accumulator within a training step.
 
 Run with `python -m benchmarks.sums`. Contenders take turns, and each one's best time counts.
 """
 
 import argparse
+import statistics
+import time
 from functools import partial
 
 import torch
@@ -33,21 +35,29 @@ def reducers(rows, columns):
     return contenders
 
 
-def training_steps(micro_batches):
+def accumulator_costs(micro_batches, repeats):
+    """The time in `add` and `finish` over the rest of the same step, which cancels most noise."""
     model = transformer()[0]
     batches = [transformer()[1] for _ in range(micro_batches)]
 
-    def step(accumulator=None):
-        for batch in batches:
-            (total_loss(model, batch) / micro_batches).backward()
-            if accumulator is not None:
-                accumulator.add()
-        if accumulator is not None:
-            accumulator.finish()
-        model.zero_grad()
+    def timed(call, *args):
+        start = time.perf_counter()
+        call(*args)
+        return time.perf_counter() - start
 
-    accumulating = {method: partial(step, Accumulator(model, method=method)) for method in METHODS}
-    return {".grad": step} | accumulating
+    def step(accumulator):
+        passes = summing = 0.0
+        for batch in batches:
+            passes += timed(lambda b: (total_loss(model, b) / micro_batches).backward(), batch)
+            summing += timed(accumulator.add)
+        summing += timed(accumulator.finish)
+        model.zero_grad()
+        return summing / passes
+
+    accumulators = {method: Accumulator(model, method=method) for method in METHODS}
+    costs = [[step(accumulator) for accumulator in accumulators.values()] for _ in range(repeats)]
+    medians = map(statistics.median, zip(*costs, strict=True))
+    return tabulate(zip(METHODS, medians, strict=True), ["method", "added"], floatfmt=".1%")
 
 
 def main():
@@ -63,7 +73,7 @@ def main():
     print(race(reducers(options.rows, options.columns), options.repeats))
     if options.micro_batches:
         print(f"\nA 5.2M-parameter transformer, {options.micro_batches} micro-batches of 32 x 64\n")
-        print(race(training_steps(options.micro_batches), options.repeats))
+        print(accumulator_costs(options.micro_batches, options.repeats))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,10 @@ def _status(field):
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
+def high_water():
+    return _status("VmHWM")
+
+
 def peak_bytes(run):
     """How far the resident memory rises during `run`."""
     if not Path("/proc/self/clear_refs").exists():
@@ -38,4 +42,4 @@ def peak_bytes(run):
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _status("VmRSS")
     run()
-    return _status("VmHWM") - before
+    return high_water() - before

@@ -31,6 +31,7 @@ def _real(rows: Tensor) -> Tensor:
 def squared_norms(rows: Tensor) -> Tensor:
     """Of the rows of a matrix, in the widest dtype. Only where it must does it work in that one."""
     rows, wide = _real(rows), widest(rows.device)
+    squares: Tensor
     if rows.numel() > _SMALL:
         dtype = at_least_single(rows.dtype)
         squares = torch.linalg.vector_norm(rows, dim=1, dtype=dtype).to(wide).square_()
@@ -38,7 +39,8 @@ def squared_norms(rows: Tensor) -> Tensor:
         if doubtful.any():
             squares[doubtful] = rows[doubtful].to(wide).square().sum(1)
         return squares
-    return torch.linalg.vector_norm(rows, dim=1, dtype=wide).square_()
+    squares = torch.linalg.vector_norm(rows, dim=1, dtype=wide)
+    return squares.square_()
 
 
 def careful_gram(blocks: Iterator[tuple[int, Tensor]], n: int, device: torch.device) -> Tensor:

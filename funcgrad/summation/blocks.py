@@ -8,7 +8,7 @@ from torch import Tensor
 _GRAIN = 2**18
 # An accelerator pays for each kernel launch, so there a block only bounds the scratch memory.
 _ACCELERATOR_BLOCK = 2**22
-_MIN_TILE_HEIGHT = 32
+_MIN_TILE_HEIGHT = 64
 
 
 def block_size(tensor: Tensor) -> int:
