@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +23,6 @@ from funcgrad.state.arguments import LossFn, Names, require_choice, require_func
 from funcgrad.state.batch import count_samples, spans
 from funcgrad.state.losses import backward_total, separate_losses, total_loss
 from funcgrad.summation.reduce import METHODS, check_method, reduce_sum
-
-Parts = Callable[[nn.Module, Any], Gradients]
 
 
 def check_sum(

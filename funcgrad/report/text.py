@@ -16,7 +16,7 @@ def report_text(report: Report) -> str:
         blocks.append("\n".join(lines))
     if report.parameters:
         blocks.append(table_text(parameter_table(report)))
-    if report.sums:
+    if report.sums and report.verdict is not Verdict.MISMATCH:  # No sum would cure a bug.
         blocks.append(f"{table_text(sum_table(report))}\n{paragraph(split_sentence(report))}")
     foot = [paragraph(note, "Note: ") for note in report.notes]
     blocks.append("\n".join([*foot, paragraph(report.evidence, "Evidence: ")]))
@@ -29,7 +29,13 @@ def gap_sentence(report: Report) -> str:
     text = f"The relative gap is {figure(report.gap)}"
     if report.replay_gap is not None:
         text += f", and {figure(report.replay_gap)} in float64"
-    if report.rounding is not None:
+    if (
+        report.rounding is not None
+        and report.verdict is Verdict.MISMATCH
+        and report.rounding >= report.gap
+    ):
+        text += ". Rounding hides the difference in the working precision, but not in float64"
+    elif report.rounding is not None:
         text += f". Rounding explains up to {figure(report.rounding)}"
     return text + "."
 
