@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from funcgrad.causes.terms import terms_of
 from funcgrad.gradients.stateless_mode import writes_in_place
 from funcgrad.judge.measure import sketch, sketches
 from funcgrad.state.batch import tensors_in
 from funcgrad.state.graph import BACKWARDS, leaves_of, nodes_of
+from funcgrad.state.preserve import patched
 from funcgrad.state.private import custom_function, storage_key, transform_level, unobserved
 from funcgrad.state.source import Locator, called_function, current_line
 
@@ -159,6 +160,22 @@ class BackwardLog(TorchFunctionMode):
                 cut.looks += 1
                 leaves = leaves_of(nodes_of(*inner))
                 cut.upstream.update(self._names[i] for i in leaves if i in self._names)
+
+
+@contextmanager
+def visible_backward() -> Iterator[None]:
+    """Older PyTorch does not show `torch.autograd.backward` to a `TorchFunctionMode`."""
+    original = torch.autograd.backward
+
+    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        roots = tensors_in(tensors)
+        if args or not has_torch_function(roots):
+            return original(tensors, grad_tensors, *args, **kwargs)
+        return handle_torch_function(original, roots, tensors, grad_tensors=grad_tensors, **kwargs)
+
+    hidden = original in BACKWARDS and "handle_torch_function" not in original.__code__.co_names
+    with patched(torch.autograd, "backward", backward) if hidden else nullcontext():
+        yield
 
 
 def _value(roots: list[Tensor], given: list[Tensor]) -> float | None:

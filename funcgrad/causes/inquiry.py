@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from funcgrad.causes.backward_log import BackwardLog, Pass, Sketches
+from funcgrad.causes.backward_log import BackwardLog, Pass, Sketches, visible_backward
 from funcgrad.causes.module_log import ModuleLog
 from funcgrad.causes.op_log import OpLog
 from funcgrad.judge import rules
@@ -51,7 +51,13 @@ def observe(trial: Trial, side: int, dtype: torch.dtype | None, by_term: bool = 
             BackwardLog(trial.params, locator, by_term), ModuleLog(trial.model), OpLog(locator)
         )
         traces.append(trace)
-        with locator.following(), trace.modules.watching(), trace.backward, trace.ops:
+        with (
+            locator.following(),
+            trace.modules.watching(),
+            trace.backward,
+            trace.ops,
+            visible_backward(),
+        ):
             yield
         trace.python_random = RandomState().python_fingerprint()
 
