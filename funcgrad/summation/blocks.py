@@ -23,4 +23,4 @@ def tile_shape(rows: Tensor, blocks: int) -> tuple[int, int]:
     area = blocks * block_size(rows)
     count, width = rows.shape
     height = 1 << (max(_MIN_TILE_HEIGHT, area // width).bit_length() - 1)
-    return height, min(width, area // min(height, count))
+    return height, min(width, max(1, area // min(height, count)))
