@@ -12,6 +12,7 @@ from funcgrad.gradients.factored_rows import FactoredRows
 from funcgrad.gradients.factors import Term
 from funcgrad.gradients.rows import Rows, expand, new_rows
 from funcgrad.state.memory import allocate, require_room
+from funcgrad.state.private import storage_key
 
 Samples = range | list[int]
 
@@ -24,7 +25,7 @@ class Collector:
 
     def add(self, samples: Samples, chunk: Mapping[str, Rows]) -> None:
         if len(samples) == self._n:
-            self.rows = dict(chunk)
+            self.rows = _unshared(chunk)
             return
         if not self.rows:
             size = sum(rows.nbytes for rows in chunk.values()) * self._n // len(samples)
@@ -67,6 +68,19 @@ def require_room_for_result(size: int, params: Mapping[str, Tensor], n: int) -> 
     device = next(iter(params.values())).device
     instead = "Select parameters with params=, ask for fewer rows, or use funcgrad.scan."
     require_room(size, device, f"{n} rows of these parameters", instead)
+
+
+def _unshared(chunk: Mapping[str, Rows]) -> dict[str, Rows]:
+    """Backward hands one tensor to both operands of a sum. Users may write to the rows they get."""
+    factored = [rows for rows in chunk.values() if isinstance(rows, FactoredRows)]
+    taken = {storage_key(t) for rows in factored for _, *pair in rows.terms for t in pair}
+    result = dict(chunk)
+    for name, rows in chunk.items():
+        if isinstance(rows, DenseRows):
+            if storage_key(rows.rows) in taken:
+                result[name] = DenseRows(rows.rows.clone())
+            taken.add(storage_key(rows.rows))
+    return result
 
 
 def _layout(rows: FactoredRows) -> list[object]:

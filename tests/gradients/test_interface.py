@@ -283,3 +283,11 @@ def test_a_hook_runs_only_for_the_losses_that_reach_its_parameter(model, x):
     with pytest.warns(funcgrad.FallbackWarning, match="hook"):
         grads = funcgrad.per_loss_grads(model, lambda m, x: [m[0](x).sum(), m(x).sum()], x)
     assert grads["2.bias"][:, 0].tolist() == [0, 7]
+
+
+@both
+def test_no_two_parameters_share_their_rows(function, x):
+    model = nn.ParameterDict({name: torch.zeros(12).double() for name in "ab"})
+    rows = function(model, lambda m, x: (x * (m.a + m.b)).sum(1), x).dense()
+    rows["a"].zero_()
+    assert torch.equal(rows["b"], x)
