@@ -87,9 +87,9 @@ def larger_batches():
         model, batch = build()
         n = len(batch[0])
         batches = {1: batch, 10: build(10 * n)[1]}
-        times = best_times(
-            {k: partial(norms_of, model, total_loss, b) for k, b in batches.items()}, 3
-        )
+        times = {}
+        for k, b in batches.items():  # Not in turns: each size runs on as in a training loop.
+            times |= best_times({k: partial(norms_of, model, total_loss, b)}, 5)
         working = []
         for b in batches.values():
             run = partial(funcgrad.per_sample_grads, model, total_loss, b, chunk_size=n // 2)

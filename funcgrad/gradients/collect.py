@@ -11,7 +11,7 @@ from funcgrad.gradients.dense_rows import DenseRows
 from funcgrad.gradients.factored_rows import FactoredRows
 from funcgrad.gradients.factors import Term
 from funcgrad.gradients.rows import Rows, expand, new_rows
-from funcgrad.state.memory import allocate, require_room
+from funcgrad.state.memory import allocate, claimed, require_room
 from funcgrad.state.private import storage_key
 
 Samples = range | list[int]
@@ -36,12 +36,12 @@ class Collector:
         self._filled += samples
 
     def _empty_like(self, name: str, rows: Rows) -> Rows:
+        def room(part: Tensor) -> Tensor:
+            return claimed(allocate((self._n, *part.shape[1:]), part.dtype, part.device))
+
         if isinstance(rows, DenseRows):
-            return DenseRows(new_rows(self._n, rows))
-        terms = [
-            Term(kind, *(allocate((self._n, *t.shape[1:]), t.dtype, t.device) for t in factors))
-            for kind, *factors in rows.terms
-        ]
+            return DenseRows(claimed(new_rows(self._n, rows)))
+        terms = [Term(kind, room(left), room(right)) for kind, left, right in rows.terms]
         return FactoredRows(terms, self._n, self._params[name])
 
     def _put(self, name: str, samples: Samples, rows: Rows) -> None:

@@ -7,11 +7,14 @@ the weight was applied, and the weight is seen as `groups` matrices of `A` by `B
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_NARROW = 16  # Up to this width of an image, gathering its patches beats a strided copy.
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,18 @@ class Term(NamedTuple):
 
 def _patches(x: Tensor, conv: Convolution) -> Tensor:
     """What the kernel saw at each position, as `[n, groups, B, T]`."""
+    n, images, channels, *sizes = x.shape
+    if images != 1 or sizes[-1] > _NARROW or 1 in (math.prod(sizes), math.prod(conv.kernel)):
+        return _unfolded(x, conv)
+    # The pixels' numbers are unfolded instead. They start at 1, so that padding points to a zero.
+    numbers = torch.arange(1, math.prod(sizes) + 1, device=x.device).view(1, 1, 1, *sizes)
+    index = _unfolded(numbers, replace(conv, groups=1))
+    pixels = F.pad(x.reshape(n, channels, numbers.numel()), (1, 0))
+    patches = pixels.gather(2, index.flatten().expand(n, channels, -1))
+    return patches.view(n, conv.groups, channels // conv.groups * index.shape[2], index.shape[3])
+
+
+def _unfolded(x: Tensor, conv: Convolution) -> Tensor:
     dims = len(conv.kernel)
     if any(map(any, conv.padding)):
         x = F.pad(x, [side for pair in reversed(conv.padding) for side in pair])

@@ -16,6 +16,8 @@ from funcgrad.state.private import outside_transforms, physical, see_through
 from funcgrad.state.reach import Reach
 from funcgrad.state.source import calling_package
 
+# One activation above this share of the budget foretells that the chunk will not fit.
+_LARGE = 1 / 16
 _RECURRENT = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
@@ -32,7 +34,7 @@ class Branched(BaseException):
 
 
 class OverBudget(BaseException):
-    """The chunk needs more memory than it was given."""
+    """The chunk needs more memory than it was given, or is likely to."""
 
 
 class SampleMode(StatelessMode):
@@ -48,7 +50,8 @@ class SampleMode(StatelessMode):
         super().__init__(substitutes, found)
         self._taps, self._zero, self._budget = taps, zero, budget
         self._drew = False
-        self.bytes = 0
+        self.bytes = self.largest = 0
+        """For one sample: of all activations so far, and of the largest."""
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
@@ -72,8 +75,11 @@ class SampleMode(StatelessMode):
 
     def _count(self, result: Any) -> None:
         if isinstance(result, Tensor) and result.requires_grad:
-            self.bytes += result.numel() * result.element_size()
-            if self.bytes > self._budget:
+            size = result.numel() * result.element_size()
+            self.bytes += size
+            if size > self.largest and physical(result)[1]:
+                self.largest = size
+            if max(self.bytes, self.largest / _LARGE) > self._budget:
                 raise OverBudget
 
     def _with_batched_state(self, args: Sequence[Any]) -> list[Any]:

@@ -32,6 +32,8 @@ from funcgrad.state.randomness import RandomState
 from funcgrad.state.stateless import StatelessLoss
 
 _MAX_BRANCHINGS = 3
+# On a CPU, larger activations cost page faults, and fewer samples read large weights too often.
+_CPU_ACTIVATION, _CPU_SAMPLES = 2**23, 16
 
 
 class _Unbatchable:
@@ -55,7 +57,7 @@ class VectorizedPass:
         self._loss = StatelessLoss(model, loss_fn, saved.found.held)
         self._params, self._saved = params, saved
         self._device = next(iter(params.values())).device
-        self._sample_bytes = 0
+        self._sample_bytes = self._largest = 0
 
     def run(
         self, batch: Any, n: int, chunk_size: int | None, random_state: RandomState
@@ -100,9 +102,15 @@ class VectorizedPass:
                 losses.update(zip(samples, loss.unbind(), strict=True) if count < n else ())
                 del chunk
                 if budget < math.inf:
-                    # Half, to leave the backward pass room for its own tensors.
-                    size = max(1, int(budget / 2 // max(1, self._sample_bytes)))
+                    size = self._best_size(budget)
         return collector.rows, torch.stack([losses[i] for i in range(n)]) if losses else loss
+
+    def _best_size(self, budget: float) -> int:
+        # Half, to leave the backward pass room for its own tensors.
+        size = max(1, int(budget / 2 // max(1, self._sample_bytes)))
+        if self._device.type != "cpu":
+            return size
+        return min(size, max(_CPU_SAMPLES, _CPU_ACTIVATION // max(1, self._largest)))
 
     def _chunk(
         self, batch: Any, n: int, total: int, budget: float
@@ -130,6 +138,7 @@ class VectorizedPass:
                 if not loss.requires_grad:
                     raise Unsupported("the loss does not depend on the selected parameters")
                 self._plan(loss, direct, mode.bytes, total, budget)
+                self._largest = mode.largest
                 for name, kind, tensors in _gradients(loss, direct, taps):
                     kinds.append((name, kind))
                     results.extend(tensors)

@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+_HUGE_PAGE = 2**21
+
 
 class TooLargeError(MemoryError):
     """A result cannot fit in memory, whatever the chunk size."""
@@ -82,16 +84,27 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     Page faults are most of the cost of writing rows, and huge pages need 512 times fewer.
     """
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 2**22:
+    if device.type != "cpu" or size < 2 * _HUGE_PAGE:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage).view(tuple(shape)).data
 
 
+def claimed(block: torch.Tensor) -> torch.Tensor:
+    """Take the huge pages of uninitialised memory now, when it will only be filled bit by bit.
+
+    In a loop they are the pages that the last result has just freed. A virtual machine may hand
+    those back to its host within seconds, and getting them again takes ten times as long.
+    """
+    if block.is_cpu and block.nbytes >= 2 * _HUGE_PAGE:
+        block.view(-1)[:: _HUGE_PAGE // block.element_size()].zero_()
+    return block
+
+
 def sparse_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Zeros of which few will be written. On Linux the others then cost neither time nor memory."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < 2**22 or sys.platform != "linux":
+    if device.type != "cpu" or size < 2 * _HUGE_PAGE or sys.platform != "linux":
         return torch.zeros(tuple(shape), dtype=dtype, device=device)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(pages, dtype=dtype).view(tuple(shape)).data

@@ -54,6 +54,7 @@ def convolutions(draw):
         max(3, d * (k - 1) + 1) + extra
         for k, d, extra in zip(kernel, dilation, each(0, 1), strict=True)
     ]
+    size[-1] += draw(st.sampled_from([0, 0, 16]))  # Wide images are unfolded in another way.
     forward = draw(
         st.sampled_from(
             [

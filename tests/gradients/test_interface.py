@@ -193,6 +193,18 @@ def test_the_default_chunk_follows_the_memory_budget(model, x, monkeypatch):
     assert_rows(grads, looped(model, x))
 
 
+def test_a_large_activation_ends_the_first_attempt_at_once(monkeypatch):
+    monkeypatch.setattr(sample_vmap, "working_budget", lambda device: 2**26)
+    model = nn.Sequential(nn.Linear(2, 2**14), nn.Linear(2**14, 1)).double()
+    x, calls = torch.randn(80, 2).double(), []
+    for i, layer in enumerate(model):
+        layer.register_forward_pre_hook(lambda *_, i=i: calls.append(i))
+    grads = funcgrad.per_sample_grads(model, loss_fn, x, engine="vmap")
+    # All 80 stop in the first layer. One sample shows that 64 fit, so 79 take two chunks.
+    assert calls == [0, *[0, 1] * 3]
+    assert_rows(grads, looped(model, x))
+
+
 def test_rows_that_cannot_fit_are_refused_at_once(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda device: 2**28)
     layer, x = nn.Linear(1024, 1024), torch.randn(128, 1024)
