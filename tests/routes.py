@@ -4,6 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import funcgrad
+from tests.oracle import unchanged
+
+
+def explained(route_a, route_b, built, verdict="mismatch"):
+    model, batch = built
+    with unchanged(model):
+        report = funcgrad.compare(model, route_a, route_b, batch)
+    assert report.verdict == verdict
+    assert max(map(len, str(report).splitlines())) <= 100
+    text = " ".join(f"{cause.message} {cause.where}" for cause in report.causes)
+    return [cause.code for cause in report.causes], text
+
 
 def classifier(middle=nn.Tanh, dtype=torch.float32, n=12):
     model = nn.Sequential(nn.Linear(6, 10), middle(), nn.Linear(10, 4)).to(dtype)

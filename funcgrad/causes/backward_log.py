@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,13 +13,21 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from funcgrad.causes.replicas import Replicas
 from funcgrad.causes.terms import terms_of
 from funcgrad.gradients.stateless_mode import writes_in_place
 from funcgrad.judge.measure import sketch, sketches
 from funcgrad.state.batch import tensors_in
 from funcgrad.state.graph import BACKWARDS, leaves_of, nodes_of
 from funcgrad.state.preserve import patched
-from funcgrad.state.private import custom_function, storage_key, transform_level, unobserved
+from funcgrad.state.private import (
+    custom_function,
+    outside_transforms,
+    physical,
+    storage_key,
+    transform_level,
+    unobserved,
+)
 from funcgrad.state.source import Locator, called_function, current_line
 
 Sketches = dict[str, Tensor]
@@ -42,8 +51,12 @@ class Pass:
     def receive(self, name: str, grad: Tensor | None) -> None:
         if grad is not None:
             with unobserved():
-                self.delivered[name] += sketch(grad)
-            self.arrived = True
+                self.add(name, sketch(grad))
+
+    def add(self, name: str, sketched: Tensor) -> None:
+        with unobserved():
+            self.delivered[name] += sketched
+        self.arrived = True
 
 
 @dataclass(frozen=True)
@@ -64,9 +77,14 @@ class Cut:
 
 
 class BackwardLog(TorchFunctionMode):
-    def __init__(self, params: Mapping[str, Tensor], locator: Locator, by_term: bool) -> None:
+    def __init__(
+        self, params: Mapping[str, Tensor], locator: Locator, replicas: Replicas, by_term: bool
+    ) -> None:
         super().__init__()
         self._params, self._locator, self._by_term = params, locator, by_term
+        self._replicas = replicas
+        self._unread: dict[int, list[tuple[Pass, str, Tensor]]] = defaultdict(list)
+        """What passes delivered to a copy of a parameter. It counts once the route reads it."""
         self._names = {id(p): name for name, p in params.items()}
         self.passes: list[Pass] = []
         self.terms: list[Pass] = []
@@ -76,15 +94,21 @@ class BackwardLog(TorchFunctionMode):
         """Each `autograd.Function` in the graphs, with the place of its first use."""
         self.reached: set[str] = set()
         self.opaque = False
-        """Whether some gradients came from a transform, which cannot be followed."""
+        """Whether some gradients came from a transform, and cannot be followed."""
+        self._transformed = 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether `passes` is all. Among ordinary passes, a transform's are steps of the loss."""
+        return not self.opaque and self._transformed in (0, len(self.passes))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if transform_level():
-            self.opaque |= func in BACKWARDS
-        elif func in BACKWARDS:
-            return self._backward(func, args, kwargs)
-        elif args:
+        if func in BACKWARDS:
+            return (self._in_transform if transform_level() else self._backward)(func, args, kwargs)
+        if args and not transform_level():
+            if func == _tensor.grad.__get__:
+                self._read(args[0])
             self._note_edit(func, args, kwargs)
             self._note_cut(func, args)
         result = func(*args, **kwargs)
@@ -101,7 +125,9 @@ class BackwardLog(TorchFunctionMode):
         roots = tensors_in(args[0])
         given = kwargs.get("gradient", kwargs.get("grad_tensors", kwargs.get("grad_outputs")))
         nodes = nodes_of(*roots)
-        self.reached.update(self._names[i] for i in leaves_of(nodes) if i in self._names)
+        leaves = leaves_of(nodes)
+        copies = self._replicas.among(leaves)
+        self.reached.update(self._names[i] for i in leaves if i in self._names)
         for node in reversed(nodes):
             if function := custom_function(node):
                 self.functions.setdefault(function, str(self._locator.place_of(node)))
@@ -119,9 +145,46 @@ class BackwardLog(TorchFunctionMode):
             for name, parameter in self._params.items():
                 if parameter.requires_grad:
                     hooks.enter_context(parameter.register_hook(partial(this.receive, name)))
+            for name, copy in copies:
+                hooks.enter_context(copy.register_hook(partial(self._hold, this, name, id(copy))))
             result = func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            for _, copy in copies:
+                self._read(copy)
         if this.arrived or func is not torch.autograd.grad:
             self.passes.append(this)
+        return result
+
+    def _hold(self, this: Pass, name: str, copy: int, grad: Tensor | None) -> None:
+        if grad is not None:
+            with unobserved():
+                self._unread[copy].append((this, name, sketch(grad)))
+
+    def _read(self, copy: Tensor) -> None:
+        for this, name, delivered in self._unread.pop(id(copy), ()):
+            this.add(name, delivered)
+            self.reached.add(name)
+
+    def _in_transform(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`torch.func.grad` of a stateless call is a pass like any other, unless it is batched."""
+        result = func(*args, **kwargs)
+        roots, inputs = tensors_in(args[0]), tensors_in(args[1:2])
+        copies = self._replicas.among([id(tensor) for tensor in inputs])
+        if transform_level() > 1 or not copies or len(copies) != len(inputs) or len(roots) > 1:
+            self.opaque = True
+            return result
+        (loss, _), *grads = map(physical, (*roots, *(g for g in result if g is not None)))
+        if loss.ndim or any(hidden for _, hidden in grads):
+            self.opaque = True
+            return result
+        names = [name for (name, _), g in zip(copies, result, strict=True) if g is not None]
+        with unobserved(), outside_transforms():
+            this = Pass(current_line(), sketches({}, self._params), float(loss))
+            for name, (grad, _) in zip(names, grads, strict=True):
+                this.receive(name, grad)
+        self.passes.append(this)
+        self.reached.update(names)
+        self._transformed += 1
         return result
 
     def _note_edit(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from funcgrad.causes.backward import located_backward, proven_backward
 from funcgrad.causes.conditioning import ill_conditioned
-from funcgrad.causes.coupling import sample_coupling
+from funcgrad.causes.coupling import curved_mean, sample_coupling
 from funcgrad.causes.edits import grad_edited
 from funcgrad.causes.forward import first_difference, forward_cause
 from funcgrad.causes.inquiry import Inquiry, scaled
@@ -66,7 +66,7 @@ def _mismatch(inquiry: Inquiry, causes: list[Cause]) -> None:
         causes += found
     first = len(causes)
     causes += missing_gradient(inquiry)
-    if _linear(inquiry, causes):
+    if _linear(inquiry, causes) or _terms(inquiry, causes):
         return
     with _optional():
         found, uncoupled = sample_coupling(inquiry)
@@ -77,11 +77,8 @@ def _mismatch(inquiry: Inquiry, causes: list[Cause]) -> None:
             return
     found, repaired = proven_backward(inquiry)
     causes += found
-    if found and _linear(inquiry := repaired, causes):
+    if found and (_linear(inquiry := repaired, causes) or _terms(inquiry, causes)):
         return
-    with _optional():
-        if not inquiry.losses_agree and _apply(inquiry, term_weighting(inquiry), causes):
-            return
     if not _apply(inquiry, weighting(inquiry, inquiry.grads, partly=True), causes):
         _scale_of_the_loss(inquiry, causes)
     _locate(inquiry, causes)
@@ -112,11 +109,22 @@ def _linear(inquiry: Inquiry, causes: list[Cause]) -> bool:
     return _apply(inquiry, weighting(inquiry, inquiry.grads), causes)
 
 
+def _terms(inquiry: Inquiry, causes: list[Cause]) -> bool:
+    with _optional():
+        return not inquiry.losses_agree and _apply(inquiry, term_weighting(inquiry), causes)
+    return False
+
+
 def _apply(inquiry: Inquiry, found: Reweighting | None, causes: list[Cause]) -> bool:
-    if found is not None:
-        causes.append(found.cause)
-        inquiry.grads[found.side], inquiry.losses[found.side] = found.grads, found.loss
-    return found is not None
+    if found is None:
+        return False
+    deeper = []
+    if found.cause.code == "weighting" and not found.counted:
+        with _optional():
+            deeper = curved_mean(inquiry)
+    causes += deeper or [found.cause]
+    inquiry.grads[found.side], inquiry.losses[found.side] = found.grads, found.loss
+    return True
 
 
 def _scale_of_the_loss(inquiry: Inquiry, causes: list[Cause]) -> None:

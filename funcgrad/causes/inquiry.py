@@ -12,6 +12,7 @@ from torch import Tensor
 from funcgrad.causes.backward_log import BackwardLog, Pass, Sketches, visible_backward
 from funcgrad.causes.module_log import ModuleLog
 from funcgrad.causes.op_log import OpLog
+from funcgrad.causes.replicas import Replicas
 from funcgrad.judge import rules
 from funcgrad.judge.evidence import Evidence
 from funcgrad.judge.measure import combined, distance, ratio, sketches, unit_roundoff
@@ -32,7 +33,7 @@ class Trace:
 
     @property
     def passes(self) -> list[Pass]:
-        return [] if self.backward.opaque else self.backward.passes
+        return self.backward.passes if self.backward.complete else []
 
     @property
     def delivered(self) -> Sketches | None:
@@ -46,13 +47,13 @@ def observe(trial: Trial, side: int, dtype: torch.dtype | None, by_term: bool = 
 
     @contextmanager
     def watch() -> Iterator[None]:
-        locator = Locator(trial.model)
-        trace = Trace(
-            BackwardLog(trial.params, locator, by_term), ModuleLog(trial.model), OpLog(locator)
-        )
+        locator, replicas = Locator(trial.model), Replicas(trial.model, trial.params)
+        backward = BackwardLog(trial.params, locator, replicas, by_term)
+        trace = Trace(backward, ModuleLog(trial.model), OpLog(locator))
         traces.append(trace)
         with (
             locator.following(),
+            replicas.watching(),
             trace.modules.watching(),
             trace.backward,
             trace.ops,
@@ -108,7 +109,7 @@ class Inquiry:
 
     def _loss(self, side: int) -> float | None:
         values = [p.loss for p in self.traces[side].passes if p.loss is not None]
-        if self.traces[side].delivered is None:  # The gradients came from copies of the model.
+        if self.traces[side].delivered is None:  # The passes could not be observed.
             return None
         return sum(values) * (self.factors[side] or 1.0) if values else None
 

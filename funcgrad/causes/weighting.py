@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
@@ -21,6 +22,8 @@ class Reweighting:
     side: int
     grads: Sketches
     loss: float | None
+    counted: bool = False
+    """Whether the weights match a count of the route's, and are not merely fitted."""
 
 
 def fit(inquiry: Inquiry, parts: Sequence[Pass], target: Sketches) -> list[float] | None:
@@ -57,9 +60,11 @@ def _by_counts(
         for inverse in (False, True) if all(counts) else (False,):
             shares = [1 / count for count in counts] if inverse else counts
             mixed = mix(parts, shares)
-            c = next(
-                filter(None, (inquiry.factor(mixed, target, names) for names in choices)), None
-            )
+            factors = (inquiry.factor(mixed, target, names) for names in choices)
+            # One entry fits any factor, so there only the two usual ones count as evidence.
+            usual = (k / sum(shares) for k in (len(parts), 1) if sum(shares))
+            exact = (c for c in usual if not inquiry.apart(scaled(mixed, c), target))
+            c = next(filter(None, chain(factors, exact)), None)
             if c is None:
                 continue
             held = f"hold {listing(counts, _SHOWN)} {what}"
@@ -102,7 +107,7 @@ def _reweighting(
         f"gradient of {names[1 - side]}."
     )
     cause = Cause("weighting", line or parts[0].line, message, remedy or "Apply those weights.")
-    return Reweighting(cause, side, mix(parts, weights), loss)
+    return Reweighting(cause, side, mix(parts, weights), loss, found is not None)
 
 
 def weighting(

@@ -11,19 +11,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import funcgrad
-from tests.oracle import unchanged
-from tests.routes import accumulated, classifier, full, mean_loss, pieces, through, wrong_backward
+from tests.routes import (
+    accumulated,
+    classifier,
+    explained,
+    full,
+    mean_loss,
+    pieces,
+    through,
+    wrong_backward,
+)
 from tests.zoo import Net
-
-
-def explained(route_a, route_b, built, verdict="mismatch"):
-    model, batch = built
-    with unchanged(model):
-        report = funcgrad.compare(model, route_a, route_b, batch)
-    assert report.verdict == verdict
-    assert max(map(len, str(report).splitlines())) <= 100
-    text = " ".join(f"{cause.message} {cause.where}" for cause in report.causes)
-    return [cause.code for cause in report.causes], text
 
 
 def padded(middle=nn.Tanh):
@@ -308,6 +306,15 @@ def test_mismatch(name):
     codes, text = explained(route_a, route_b, build())
     assert codes == expected, text
     assert re.search(pattern.replace("(", r"\(").replace(")", r"\)"), text), text
+
+
+def test_a_model_of_one_weight():
+    def loss(model, x):
+        return model(x).exp().mean()
+
+    model, x = nn.Linear(1, 1, bias=False), torch.randn(10, 1)
+    (cause,) = funcgrad.check_accumulation(model, loss, x, micro_batch_size=4).causes
+    assert (cause.code, "4, 4 and 2" in cause.message) == ("weighting", True)
 
 
 def test_swamping_in_grad():
