@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcgrad.checks.function_call import Function, Scenario, outputs_of, pattern
 from funcgrad.judge.measure import combined, distance, flat, ratio, unit_roundoff
+from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.reporting import digits
 from funcgrad.judge.rules import RUINED, SINGLE
 from funcgrad.judge.trial import Trial
@@ -19,6 +20,8 @@ from funcgrad.report.data import ParameterFigures, Verdict
 _DIRECTIONS = 4
 _SMOOTH = 3e-6
 """An error estimate under which a relative error of 1e-4 cannot hide."""
+_FLAT = 1e-6
+"""A change of the outputs, for a step of the inputs' own size, that counts as none."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Differences:
             elif not math.isfinite(slopes.error) or (
                 slopes.allowed > 2.5 * RUINED * slopes.size > 0
                 and norm > 2**10 * self._unit * whole
+                and not self._zero_on_paper(name, replay[name], slopes)
             ):
                 verdict = Verdict.INCONCLUSIVE
             else:
@@ -87,6 +91,17 @@ class Differences:
                 verdict,
             )
         return rows
+
+    def _zero_on_paper(self, name: str, gradient: Tensor | None, slopes: _Slopes) -> bool:
+        """Whether the differences see no slope, and the gradient is only what cancelling left.
+
+        Such a gradient changes as a whole with the inputs' last digits. A merely small one stays.
+        """
+        if self._dtype is None or slopes.allowed > _FLAT:
+            return False
+        nudges = (Nudge(seed, 2.0**-30) for seed in range(8))
+        again = (self._trial.run(0, self._dtype, nudge=nudge).grads[name] for nudge in nudges)
+        return any(distance(other, gradient) > distance(gradient) / 4 for other in again)
 
     def _slopes_nearby(self, name: str) -> _Slopes:
         with self._trial.sandbox():

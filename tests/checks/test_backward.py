@@ -175,6 +175,21 @@ def test_correct_functions_pass(fn, arguments):
     assert funcgrad.check_backward(fn, arguments)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("fn", "verdict"),
+    [
+        (lambda x: x.sin() ** 2 + x.cos() ** 2, "rounding"),
+        (lambda x: F.normalize(x, dim=0).square().sum(), "rounding"),
+        (lambda x: 1 + 1e-14 * x, "inconclusive"),
+        (lambda x: x.sin() ** 2 + x.cos() ** 2 + 1e-4 * (x - x.detach()), "mismatch"),
+    ],
+)
+def test_a_gradient_that_is_zero_on_paper_and_one_that_is_only_small(fn, verdict, dtype):
+    x = torch.randn(7, dtype=dtype, requires_grad=True)
+    assert funcgrad.check_backward(fn, (x,)).verdict == verdict
+
+
 def test_a_backward_that_assumes_a_contiguous_input():
     class Square(torch.autograd.Function):
         @staticmethod
