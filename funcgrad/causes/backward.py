@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad.causes.backward_log import DETACHES
 from funcgrad.causes.inquiry import Inquiry
+from funcgrad.causes.weighting import weighting
 from funcgrad.report.data import Cause
 from funcgrad.report.tables import listing
 from funcgrad.state.preserve import patched
@@ -88,6 +89,16 @@ def _own_functions(inquiry: Inquiry) -> dict[type, str]:
     return {f: place for f, place in functions.items() if not f.__module__.startswith("torch.")}
 
 
+def _helps(before: Inquiry, after: Inquiry) -> bool:
+    """Whether the gap shrinks or gets an exact explanation: two bugs may partly cancel."""
+    a, b = after.grads
+    return (
+        after.gap(a, b) < before.gap(*(trace.final for trace in before.traces))
+        or after.factor(a, b) is not None
+        or weighting(after, after.grads) is not None
+    )
+
+
 def proven_backward(inquiry: Inquiry) -> tuple[list[Cause], Inquiry]:
     """Functions and detaches whose repair closes the gap, and the inquiry after those repairs."""
     causes = []
@@ -99,10 +110,11 @@ def proven_backward(inquiry: Inquiry) -> tuple[list[Cause], Inquiry]:
                 for a, b in zip(inquiry.traces, repaired.traces, strict=True)
             ]
             # A Function that both routes use, and that is no derivative in either, is meant so.
-            nearer = repaired.gap(*repaired.grads) < inquiry.gap(*(t.final for t in inquiry.traces))
-            if inquiry.open and (not repaired.open or (sum(moved) == 1 and nearer)):
+            if inquiry.open and (
+                not repaired.open or (sum(moved) == 1 and _helps(inquiry, repaired))
+            ):
                 name = f"{function.__name__}.backward"
-                outcome = "a smaller gap remains" if repaired.open else "the routes agree"
+                outcome = "another gap remains" if repaired.open else "the routes agree"
                 message = (
                     f"{name} is not the derivative of its forward. With autograd in its "
                     f"place, {outcome}."

@@ -290,6 +290,13 @@ MISMATCHES = {
         ["backward", "weighting"],
         "1, 4 and 3",
     ),
+    "formula that offsets a scale": (
+        full(),
+        accumulated(through(wrong_backward(1 / 3)), divisor=1),
+        classifier,
+        ["backward", "scale"],
+        "Identity",
+    ),
     "formula and scale": (
         full(),
         accumulated(through(wrong_backward(2.0)), divisor=1),
