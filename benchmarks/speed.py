@@ -57,6 +57,9 @@ def measure(workload, jobs, repeats):
         times = best_times({"plain": plain, **ready}, repeats)
         for method, run in ready.items():
             results[job, method] = times[method] / times["plain"], peak_bytes(run)
+    rows = expected["All rows"]
+    times = best_times({"plain": plain, "zero": lambda: [r.zero_() for r in rows]}, repeats)
+    results["Only zeroing the rows", ""] = f"{times['zero'] / times['plain']:.2f}"
     results["One plain pass", ""] = (
         f"{1000 * times['plain']:.0f} ms ({peak_bytes(plain) / 2**20:.0f})"
     )

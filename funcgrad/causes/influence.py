@@ -22,7 +22,6 @@ class Run:
 
     def __init__(self, trial: Trial, side: int, dtype: torch.dtype | None) -> None:
         self._model = trial.model
-        self._start()
         trial.run(side, dtype, self._start)
 
     def _start(self) -> AbstractContextManager[None]:
