@@ -23,6 +23,10 @@ def classifier(middle=nn.Tanh, dtype=torch.float32, n=12):
     return model, (torch.randn(n, 6).to(dtype), torch.randint(4, (n,)))
 
 
+def batch_norm():
+    return nn.BatchNorm1d(10)
+
+
 def mean_loss(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 

@@ -170,20 +170,18 @@ class BackwardLog(TorchFunctionMode):
         result = func(*args, **kwargs)
         roots, inputs = tensors_in(args[0]), tensors_in(args[1:2])
         copies = self._replicas.among([id(tensor) for tensor in inputs])
-        if transform_level() > 1 or not copies or len(copies) != len(inputs) or len(roots) > 1:
+        of_the_model = len(roots) == 1 and 0 < len(copies) == len(inputs)
+        batched = any(physical(tensor)[1] for tensor in tensors_in((roots, result)))
+        if transform_level() > 1 or batched or not of_the_model or roots[0].ndim:
             self.opaque = True
             return result
-        (loss, _), *grads = map(physical, (*roots, *(g for g in result if g is not None)))
-        if loss.ndim or any(hidden for _, hidden in grads):
-            self.opaque = True
-            return result
-        names = [name for (name, _), g in zip(copies, result, strict=True) if g is not None]
         with unobserved(), outside_transforms():
-            this = Pass(current_line(), sketches({}, self._params), float(loss))
-            for name, (grad, _) in zip(names, grads, strict=True):
-                this.receive(name, grad)
+            this = Pass(current_line(), sketches({}, self._params), float(physical(roots[0])[0]))
+            for (name, _), grad in zip(copies, result, strict=True):
+                if grad is not None:
+                    this.receive(name, physical(grad)[0])
+                    self.reached.add(name)
         self.passes.append(this)
-        self.reached.update(names)
         self._transformed += 1
         return result
 

@@ -12,7 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.causes.forward import first_difference
-from funcgrad.causes.influence import Run, change_of_others, reach_of, reaches_differ, spreads
+from funcgrad.causes.influence import (
+    Run,
+    change_of_others,
+    influence_of,
+    influences_differ,
+    spreads,
+)
 from funcgrad.causes.inquiry import Inquiry
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.trial import SIDES, Context, Trial
@@ -33,9 +39,9 @@ class _Experiment:
         self._side, self._group, self._n = side, sizes[side][0], count_samples(self._trial.batch)
         self._resized = set(sizes[0]) != set(sizes[1])
 
-    def _run(self, batch: Any, side: int | None = None, trial: Trial | None = None) -> Run:
-        changed = replace(trial or self._trial, batch=batch)
-        return Run(changed, self._side if side is None else side, self._inquiry.dtype)
+    def _run(self, batch: Any, *contexts: Context, other: bool = False) -> Run:
+        side = 1 - self._side if other else self._side
+        return Run(replace(self._trial, batch=batch), side, self._inquiry.dtype, *contexts)
 
     @cached_property
     def _before(self) -> Run:
@@ -43,7 +49,7 @@ class _Experiment:
 
     @cached_property
     def _other(self) -> Run:
-        return self._run(self._trial.batch, 1 - self._side)
+        return self._run(self._trial.batch, other=True)
 
     def where(self) -> str:
         """The first module that joins the samples, or the loss, or an empty string."""
@@ -94,13 +100,13 @@ class _Experiment:
 
     def _regrouped(self, label: str, batch: Any, after: Run) -> bool:
         """Whether the other route joins sample 0 to other samples than this one does."""
-        mine = reach_of(self._before, after, label, self._tolerance)
-        theirs = reach_of(self._other, self._run(batch, 1 - self._side), label, self._tolerance)
+        mine = influence_of(self._before, after, label, self._tolerance)
+        theirs = influence_of(self._other, self._run(batch, other=True), label, self._tolerance)
         if mine is None or theirs is None:
             return self._resized
         if not (self._resized or theirs.reached.any()):
             return False  # It has another loss, which joins no samples.
-        differently = reaches_differ(mine, theirs, self._tolerance)
+        differently = influences_differ(mine, theirs, self._tolerance)
         return self._resized if differently is None else differently
 
     def bends_the_mean(self) -> bool:
@@ -116,12 +122,8 @@ class _Experiment:
         for label in reversed(self._before.grads):
             factor, _ = change_of_others(self._before, after, label, self._group)
             if abs(factor - 1) > 100 * self._tolerance:
-                contexts: list[Context] = [
-                    *self._trial.contexts,
-                    partial(_other_weights, self._trial),
-                ]
-                moved = replace(self._trial, contexts=contexts)
-                runs = [self._run(data, trial=moved) for data in (self._trial.batch, batch)]
+                moved = partial(_other_weights, self._trial)
+                runs = [self._run(data, moved) for data in (self._trial.batch, batch)]
                 again, _ = change_of_others(runs[0], runs[1], label, self._group)
                 bends = abs(again - factor) > 100 * self._tolerance
                 return bends and self._regrouped(label, batch, after)
@@ -143,6 +145,7 @@ def _is_measured(tensor: Tensor) -> bool:
 
 @contextmanager
 def _other_weights(trial: Trial) -> Iterator[None]:
+    """A trial's own nudge would also move the batch, and with it a sum of sample weights."""
     for parameter in trial.params.values():  # Stand-ins, which the run's sandbox drops.
         Nudge(0, 0.25).apply_(parameter)
     yield
@@ -162,7 +165,11 @@ def _running_statistics(model: nn.Module) -> Iterator[None]:
 
 def curved_mean(inquiry: Inquiry) -> list[Cause]:
     """Coupling that looks like wrong weights, but that no fixed weights would cure."""
-    if not any(experiment.bends_the_mean() for experiment in _experiments(inquiry)):
+    return _curved_mean(_experiments(inquiry))
+
+
+def _curved_mean(experiments: list[_Experiment]) -> list[Cause]:
+    if not any(experiment.bends_the_mean() for experiment in experiments):
         return []
     message = (
         "the loss is not linear in a mean or sum over the samples, so each sample's gradient "
@@ -177,10 +184,10 @@ def curved_mean(inquiry: Inquiry) -> list[Cause]:
 
 def sample_coupling(inquiry: Inquiry) -> tuple[list[Cause], Inquiry | None]:
     """The cause, and the inquiry with the coupling removed where that can be done."""
-    model = inquiry.trial.model
-    where = next(filter(None, (experiment.where() for experiment in _experiments(inquiry))), "")
+    model, experiments = inquiry.trial.model, _experiments(inquiry)
+    where = next(filter(None, (experiment.where() for experiment in experiments)), "")
     if not where:
-        return curved_mean(inquiry), None
+        return _curved_mean(experiments), None
     message = (
         f"in {where}, a sample's result depends on the other samples, and the routes group "
         "them differently."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.causes.module_log import observing
-from funcgrad.judge.trial import Trial
+from funcgrad.judge.trial import Context, Trial
 from funcgrad.state.private import running_node, unobserved
 
 _MARKS, _COMPARED = 4, 256
@@ -20,9 +20,11 @@ _MARKS, _COMPARED = 4, 256
 class Run:
     """Each module's input, output and output gradient at its first call, and marks of all calls."""
 
-    def __init__(self, trial: Trial, side: int, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, trial: Trial, side: int, dtype: torch.dtype | None, *contexts: Context
+    ) -> None:
         self._model = trial.model
-        trial.run(side, dtype, self._start)
+        trial.run(side, dtype, *contexts, self._start)
 
     def _start(self) -> AbstractContextManager[None]:
         self.inputs: dict[str, Tensor] = {}
@@ -95,24 +97,24 @@ def change_of_others(before: Run, after: Run, label: str, n: int) -> tuple[float
     return float(factor), float((b - a * factor).norm() / b.norm())
 
 
-class Reach(NamedTuple):
+class Influence(NamedTuple):
     marks: Tensor
     """Of the rows whose outputs stayed as they were."""
     reached: Tensor
     """Which of those rows' gradients changed even so."""
 
 
-def reach_of(before: Run, after: Run, label: str, tolerance: float) -> Reach | None:
+def influence_of(before: Run, after: Run, label: str, tolerance: float) -> Influence | None:
     old, new = before.rows(label), after.rows(label)
     if old is None or new is None or old[0].shape != new[0].shape:
         return None
     moved, reached = (
         (a - b).abs().amax(1) > tolerance * a.abs().max() for a, b in zip(old, new, strict=True)
     )
-    return None if moved.all() else Reach(old[0][~moved], reached[~moved])
+    return None if moved.all() else Influence(old[0][~moved], reached[~moved])
 
 
-def reaches_differ(a: Reach, b: Reach, tolerance: float) -> bool | None:
+def influences_differ(a: Influence, b: Influence, tolerance: float) -> bool | None:
     """Whether a row of both routes is reached in only one. None if no reached row is in both."""
     common = False
     for mine, theirs in ((a, b), (b, a)):

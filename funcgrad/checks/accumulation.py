@@ -121,7 +121,9 @@ def check_accumulation(
     report = streams.table().added_to(report, "naive")
     notes = []
     if streams.stride > 1:
-        notes.append(f"report.sums is estimated from one entry in {streams.stride}.")
+        notes.append(
+            f"The summation figures (.sums) are estimated from one entry in {streams.stride}."
+        )
     if len(pieces) == 1:
         notes.append("The batch makes only one micro-batch, so nothing was accumulated.")
     return replace(report, reduction=reduction, notes=(*report.notes, *notes))

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import funcgrad
 from tests.routes import (
     accumulated,
+    batch_norm,
     classifier,
     explained,
     full,
@@ -27,10 +28,6 @@ from tests.zoo import Net
 def padded(middle=nn.Tanh):
     model, (x, y) = classifier(middle)
     return model, (x, y.masked_fill(torch.tensor([0, 1, 1, 1, 0, 0, 0, 0, 1, 0, 0, 0]) == 1, -100))
-
-
-def batch_norm():
-    return nn.BatchNorm1d(10)
 
 
 def clip(model):

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.routes import accumulated, classifier, explained, full, mean_loss, pieces
+from tests.routes import accumulated, batch_norm, classifier, explained, full, mean_loss, pieces
 from tests.zoo import Net
 
 
@@ -58,10 +58,6 @@ def smoothed(model, batch):
 def other_epsilon(model, batch):
     model[1].eps = 0.1
     return mean_loss(model, batch)
-
-
-def batch_norm():
-    return nn.BatchNorm1d(10)
 
 
 def by_the_maximum():
