@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import funcgrad
 from benchmarks.timing import best_times, high_water, peak_bytes
 from benchmarks.workloads import WORKLOADS, mlp, plain_pass, total_loss
-from funcgrad.gradients.result import rows_of
+from funcgrad.gradients.rows.result import rows_of
 
 MIB = 2**20
 

@@ -11,9 +11,9 @@ _HOMES = {
     "Cause": "report.data",
     "EngineError": "gradients.engine",
     "FallbackWarning": "gradients.engine",
-    "Gradients": "gradients.result",
+    "Gradients": "gradients.rows.result",
     "Report": "report.data",
-    "Scan": "gradients.scan_result",
+    "Scan": "gradients.scan.result",
     "Uses": "gradients.uses",
     "Verdict": "report.data",
     "check_accumulation": "checks.accumulation",
@@ -22,13 +22,13 @@ _HOMES = {
     "check_drift": "checks.drift",
     "check_sum": "checks.sum",
     "compare": "checks.compare",
-    "grads_of": "gradients.per_loss",
+    "grads_of": "gradients.losses.per_loss",
     "parameter_uses": "gradients.uses",
-    "per_loss_grads": "gradients.per_loss",
-    "per_sample_grads": "gradients.per_sample",
+    "per_loss_grads": "gradients.losses.per_loss",
+    "per_sample_grads": "gradients.samples.per_sample",
     "reduce_sum": "summation.reduce",
     "save_gradients": "checks.save",
-    "scan": "gradients.scan",
+    "scan": "gradients.scan.scan",
 }
 
 if TYPE_CHECKING:
@@ -41,12 +41,12 @@ if TYPE_CHECKING:
     from funcgrad.checks.sum import check_sum as check_sum
     from funcgrad.gradients.engine import EngineError as EngineError
     from funcgrad.gradients.engine import FallbackWarning as FallbackWarning
-    from funcgrad.gradients.per_loss import grads_of as grads_of
-    from funcgrad.gradients.per_loss import per_loss_grads as per_loss_grads
-    from funcgrad.gradients.per_sample import per_sample_grads as per_sample_grads
-    from funcgrad.gradients.result import Gradients as Gradients
-    from funcgrad.gradients.scan import scan as scan
-    from funcgrad.gradients.scan_result import Scan as Scan
+    from funcgrad.gradients.losses.per_loss import grads_of as grads_of
+    from funcgrad.gradients.losses.per_loss import per_loss_grads as per_loss_grads
+    from funcgrad.gradients.rows.result import Gradients as Gradients
+    from funcgrad.gradients.samples.per_sample import per_sample_grads as per_sample_grads
+    from funcgrad.gradients.scan.result import Scan as Scan
+    from funcgrad.gradients.scan.scan import scan as scan
     from funcgrad.gradients.uses import Uses as Uses
     from funcgrad.gradients.uses import parameter_uses as parameter_uses
     from funcgrad.report.data import Cause as Cause

@@ -5,7 +5,7 @@ from pathlib import Path
 import funcgrad
 
 PACKAGE = Path(funcgrad.__file__).parent
-BOTTOM = dict.fromkeys(["summation", "state", "report", "ranks"], 0)
+BOTTOM = dict.fromkeys(["summation", "state", "report", "ranks", "inputs", "pytorch"], 0)
 LAYERS = {**BOTTOM, "gradients": 1, "judge": 2, "causes": 3, "checks": 4, "cli": 5}
 
 

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from funcgrad.causes.backward_log import DETACHES
 from funcgrad.causes.inquiry import Inquiry
 from funcgrad.causes.weighting import weighting
+from funcgrad.pytorch.source import current_line
 from funcgrad.report.data import Cause
 from funcgrad.report.tables import listing
 from funcgrad.state.preserve import patched
-from funcgrad.state.source import current_line
 
 _MAX_SUSPECTS = 8
 

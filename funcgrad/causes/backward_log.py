@@ -16,11 +16,10 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from funcgrad.causes.replicas import Replicas
 from funcgrad.causes.terms import terms_of
 from funcgrad.gradients.stateless_mode import writes_in_place
+from funcgrad.inputs.batch import tensors_in
 from funcgrad.judge.measure import sketch, sketches
-from funcgrad.state.batch import tensors_in
-from funcgrad.state.graph import BACKWARDS, leaves_of, nodes_of
-from funcgrad.state.preserve import patched
-from funcgrad.state.private import (
+from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
+from funcgrad.pytorch.private import (
     custom_function,
     outside_transforms,
     physical,
@@ -28,7 +27,8 @@ from funcgrad.state.private import (
     transform_level,
     unobserved,
 )
-from funcgrad.state.source import Locator, called_function, current_line
+from funcgrad.pytorch.source import Locator, called_function, current_line
+from funcgrad.state.preserve import patched
 
 Sketches = dict[str, Tensor]
 

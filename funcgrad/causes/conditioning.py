@@ -12,8 +12,8 @@ from funcgrad.causes.module_log import observing
 from funcgrad.judge.measure import distance, ratio, sketch
 from funcgrad.judge.reporting import digits_text
 from funcgrad.judge.trial import Trial
+from funcgrad.pytorch.private import unobserved
 from funcgrad.report.data import Cause
-from funcgrad.state.private import unobserved
 
 _TELLING = 20  # An amplification that ordinary layers do not reach.
 

@@ -20,11 +20,11 @@ from funcgrad.causes.influence import (
     spreads,
 )
 from funcgrad.causes.inquiry import Inquiry
+from funcgrad.inputs.batch import count_samples, map_tensors, take, tensors_in
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.trial import SIDES, Context, Trial
+from funcgrad.pytorch.private import BatchNorm
 from funcgrad.report.data import Cause
-from funcgrad.state.batch import count_samples, map_tensors, take, tensors_in
-from funcgrad.state.private import BatchNorm
 
 _GATHER = (
     "Compute this step on the whole batch in both routes, for example by gathering its inputs."

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funcgrad.causes.module_log import observing
 from funcgrad.judge.trial import Context, Trial
-from funcgrad.state.private import running_node, unobserved
+from funcgrad.pytorch.private import running_node, unobserved
 
 _MARKS, _COMPARED = 4, 256
 

@@ -17,8 +17,8 @@ from funcgrad.judge import rules
 from funcgrad.judge.evidence import Evidence
 from funcgrad.judge.measure import combined, distance, ratio, sketches, unit_roundoff
 from funcgrad.judge.trial import SIDES, Context, Trial
+from funcgrad.pytorch.source import Locator
 from funcgrad.state.randomness import RandomState
-from funcgrad.state.source import Locator
 
 
 @dataclass

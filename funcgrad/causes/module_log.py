@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad.inputs.batch import tensors_in
 from funcgrad.judge.measure import flat
-from funcgrad.state.batch import tensors_in
-from funcgrad.state.private import running_node, transform_level, unobserved
-from funcgrad.state.source import hookable_modules, module_label
+from funcgrad.pytorch.private import running_node, transform_level, unobserved
+from funcgrad.pytorch.source import hookable_modules, module_label
 
 Observer = Callable[[str, Tensor], None]
 

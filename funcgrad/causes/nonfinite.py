@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from funcgrad.inputs.batch import tensors_in
 from funcgrad.judge.trial import Trial
+from funcgrad.pytorch.private import TorchDispatchMode, op_name, unobserved
+from funcgrad.pytorch.source import Locator
 from funcgrad.report.data import Cause
-from funcgrad.state.batch import tensors_in
-from funcgrad.state.private import TorchDispatchMode, op_name, unobserved
-from funcgrad.state.source import Locator
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from funcgrad.judge.draws import RANDOM_OPS, drawn, is_shuffle
-from funcgrad.state.private import TorchDispatchMode, op_name, running_node, unobserved
-from funcgrad.state.source import Locator, Place, current_line
+from funcgrad.pytorch.private import TorchDispatchMode, op_name, running_node, unobserved
+from funcgrad.pytorch.source import Locator, Place, current_line
 
 
 class Draw(NamedTuple):

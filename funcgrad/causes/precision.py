@@ -10,14 +10,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from funcgrad.inputs.batch import map_leaves
 from funcgrad.judge.draws import RANDOM_OPS
 from funcgrad.judge.measure import Grads, combined, distance, ratio, unit_roundoff
 from funcgrad.judge.reporting import digits
 from funcgrad.judge.trial import Trial
+from funcgrad.pytorch.private import TorchDispatchMode, op_name, unobserved
+from funcgrad.pytorch.source import Locator
 from funcgrad.report.data import Cause
-from funcgrad.state.batch import map_leaves
-from funcgrad.state.private import TorchDispatchMode, op_name, unobserved
-from funcgrad.state.source import Locator
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _RUNNING_SUMS = {

@@ -15,8 +15,8 @@ from torch import Tensor
 from funcgrad.causes.inquiry import Inquiry
 from funcgrad.causes.op_log import Draw
 from funcgrad.judge.draws import RANDOM_OPS, drawn, is_shuffle
+from funcgrad.pytorch.private import TorchDispatchMode, op_name
 from funcgrad.report.data import Cause
-from funcgrad.state.private import TorchDispatchMode, op_name
 
 _REMEDY = (
     "Compare with the randomness off (model.eval(), or dropout at 0), or draw the numbers once and "

@@ -8,9 +8,9 @@ from contextlib import suppress
 from fractions import Fraction
 
 from funcgrad.causes.inquiry import Inquiry
+from funcgrad.inputs.batch import count_samples
 from funcgrad.report.data import Cause
 from funcgrad.report.tables import listing
-from funcgrad.state.batch import count_samples
 
 
 def _counts(inquiry: Inquiry) -> Iterator[tuple[float, str]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from funcgrad.state.private import output_shapes
+from funcgrad.pytorch.private import output_shapes
 
 _MAX_TERMS = 64
 _SUMS = ("AddBackward", "SubBackward", "NegBackward", "StackBackward")

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from funcgrad.checks.compare import examine, new_trial
 from funcgrad.checks.routes import in_pieces, whole_batch
 from funcgrad.checks.sum_table import SumTable
+from funcgrad.inputs.arguments import LossFn, Names, require_choice, require_count, require_function
+from funcgrad.inputs.batch import count_samples, spans
 from funcgrad.report.data import Report
-from funcgrad.state.arguments import LossFn, Names, require_choice, require_count, require_function
-from funcgrad.state.batch import count_samples, spans
 from funcgrad.summation.reduce import METHODS
 from funcgrad.summation.stream import RunningSum, running_sum
 

@@ -14,14 +14,14 @@ from funcgrad.checks.compare import examine
 from funcgrad.checks.differences import Differences
 from funcgrad.checks.function_call import Function, Inputs, Scenario, outputs_of, scenarios
 from funcgrad.checks.overwrites import overwrites
+from funcgrad.inputs.arguments import require_function, trainable
+from funcgrad.inputs.batch import tensors_in
 from funcgrad.judge.decide import judge
 from funcgrad.judge.reporting import summary_of
 from funcgrad.judge.trial import Trial
+from funcgrad.pytorch.source import describe_error
 from funcgrad.report.data import Cause, Report, Verdict
 from funcgrad.report.tables import listing
-from funcgrad.state.arguments import require_function, trainable
-from funcgrad.state.batch import tensors_in
-from funcgrad.state.source import describe_error
 
 
 def check_backward(

@@ -9,11 +9,11 @@ from torch import nn
 
 from funcgrad.causes.dtype_branch import reconsidered
 from funcgrad.causes.explain import explain
+from funcgrad.inputs.arguments import Names, Route, require_function, trainable
+from funcgrad.inputs.batch import private_copy, require_samples
 from funcgrad.judge.decide import judge
 from funcgrad.judge.trial import Trial
 from funcgrad.report.data import Report
-from funcgrad.state.arguments import Names, Route, require_function, trainable
-from funcgrad.state.batch import private_copy, require_samples
 from funcgrad.state.lazy import initialise_lazy
 
 

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from funcgrad.gradients.stateless import LossModule
+from funcgrad.inputs.arguments import LossFn
+from funcgrad.inputs.batch import count_samples, take
+from funcgrad.inputs.losses import backward_total, total_loss
 from funcgrad.judge.trial import Outcome, Trial
 from funcgrad.ranks import RankError, gather_objects, together
-from funcgrad.state.arguments import LossFn
-from funcgrad.state.batch import count_samples, take
-from funcgrad.state.losses import backward_total, total_loss
-from funcgrad.state.stateless import LossModule
 
 
 def data_parallel_runs(

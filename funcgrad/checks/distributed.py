@@ -17,6 +17,9 @@ from funcgrad.causes.explain import explain
 from funcgrad.checks.compare import new_trial
 from funcgrad.checks.data_parallel import data_parallel_runs
 from funcgrad.checks.routes import whole_batch
+from funcgrad.inputs.arguments import LossFn, Names, Route, require_function
+from funcgrad.inputs.batch import count_samples, fingerprint, take
+from funcgrad.inputs.losses import backward_total
 from funcgrad.judge.decide import Judgement, judge
 from funcgrad.judge.measure import distance
 from funcgrad.judge.nudge import Nudge
@@ -26,9 +29,6 @@ from funcgrad.judge.trial import Context, Outcome, Trial
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.report.data import Cause, Report, Verdict
 from funcgrad.report.tables import listing
-from funcgrad.state.arguments import LossFn, Names, Route, require_function
-from funcgrad.state.batch import count_samples, fingerprint, take
-from funcgrad.state.losses import backward_total
 
 Runs = dict[torch.dtype | None, Outcome]
 

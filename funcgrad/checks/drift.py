@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.checks.compare import examine, new_trial
+from funcgrad.inputs.arguments import Names, Route, require_count, require_function
+from funcgrad.inputs.batch import private_copy
 from funcgrad.judge.decide import judge
 from funcgrad.judge.measure import ratio, sketch, unit_roundoff
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.trial import Trial
 from funcgrad.report.data import Drift, Report, Verdict
+from funcgrad.report.progress import progress_bar
 from funcgrad.report.tables import figure
-from funcgrad.state.arguments import Names, Route, require_count, require_function
-from funcgrad.state.batch import private_copy
-from funcgrad.state.progress import progress_bar
 from funcgrad.state.randomness import RandomState
 
 MakeOptimizer = Callable[[Any], torch.optim.Optimizer]

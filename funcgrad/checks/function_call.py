@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.state.arguments import Route
-from funcgrad.state.batch import map_leaves, map_tensors, strided_like, tensors_in
+from funcgrad.inputs.arguments import Route
+from funcgrad.inputs.batch import map_leaves, map_tensors, strided_like, tensors_in
 
 Function = Callable[..., Any]
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from funcgrad.checks.function_call import Function, Inputs, Scenario, outputs_of
+from funcgrad.inputs.batch import fingerprint, tensors_in
+from funcgrad.pytorch.graph import nodes_of
+from funcgrad.pytorch.private import custom_function, storage_key
 from funcgrad.report.data import Cause
-from funcgrad.state.batch import fingerprint, tensors_in
-from funcgrad.state.graph import nodes_of
-from funcgrad.state.private import custom_function, storage_key
 
 
 def _changed(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:

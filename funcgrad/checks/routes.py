@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from funcgrad.state.arguments import LossFn, Route
-from funcgrad.state.batch import take
-from funcgrad.state.losses import backward_total
+from funcgrad.inputs.arguments import LossFn, Route
+from funcgrad.inputs.batch import take
+from funcgrad.inputs.losses import backward_total
 
 
 def whole_batch(loss_fn: LossFn) -> Route:

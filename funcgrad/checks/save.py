@@ -14,11 +14,11 @@ from torch import float64, nn
 
 from funcgrad.checks.compare import new_trial
 from funcgrad.checks.files.safetensors_file import Provenance, write_safetensors
+from funcgrad.inputs.arguments import Names, Route, require_function
 from funcgrad.judge.measure import Grads, combined, distance
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.trial import Outcome, Trial
-from funcgrad.state.arguments import Names, Route, require_function
-from funcgrad.state.source import describe_error
+from funcgrad.pytorch.source import describe_error
 
 
 def save_gradients(

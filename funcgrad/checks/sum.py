@@ -13,15 +13,15 @@ from funcgrad.checks.compare import examine, new_trial
 from funcgrad.checks.routes import in_pieces, whole_batch
 from funcgrad.checks.sum_table import SumTable
 from funcgrad.gradients.engine import FallbackWarning, check_options
-from funcgrad.gradients.per_loss import rows_on_graph
-from funcgrad.gradients.per_sample import per_sample_grads
-from funcgrad.gradients.result import Gradients, rows_of
+from funcgrad.gradients.losses.per_loss import rows_on_graph
+from funcgrad.gradients.rows.result import Gradients, rows_of
+from funcgrad.gradients.samples.per_sample import per_sample_grads
+from funcgrad.inputs.arguments import LossFn, Names, require_choice, require_function
+from funcgrad.inputs.batch import count_samples, spans
+from funcgrad.inputs.losses import backward_total, separate_losses, total_loss
 from funcgrad.judge.measure import Grads, combined, distance
 from funcgrad.judge.trial import Trial
 from funcgrad.report.data import Report
-from funcgrad.state.arguments import LossFn, Names, require_choice, require_function
-from funcgrad.state.batch import count_samples, spans
-from funcgrad.state.losses import backward_total, separate_losses, total_loss
 from funcgrad.summation.reduce import METHODS, check_method, reduce_sum
 
 

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from funcgrad.state.arguments import require_choice, require_count
-from funcgrad.state.losses import LossError
+from funcgrad.inputs.arguments import require_choice, require_count
+from funcgrad.inputs.losses import LossError
+from funcgrad.pytorch.source import describe_error, user_stacklevel
 from funcgrad.state.memory import TooLargeError, is_out_of_memory
-from funcgrad.state.source import describe_error, user_stacklevel
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import Tensor
 
-from funcgrad.gradients.collect import require_room_for_result
-from funcgrad.gradients.rows import new_rows
+from funcgrad.gradients.rows.base import new_rows
+from funcgrad.gradients.rows.collect import require_room_for_result
 from funcgrad.state.preserve import Saved
 from funcgrad.state.stand_ins import backed_up, stand_ins
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad.state.batch import tensors_in
+from funcgrad.inputs.batch import tensors_in
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

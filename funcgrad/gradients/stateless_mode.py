@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from funcgrad.gradients.engine import Unsupported
-from funcgrad.state.batch import tensors_in
-from funcgrad.state.graph import BACKWARDS, leaves_of, nodes_of
-from funcgrad.state.private import physical, storage_key, transform_level
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
+from funcgrad.pytorch.private import physical, storage_key, transform_level
+from funcgrad.pytorch.source import current_line, describe_error
 from funcgrad.state.reach import Reach
-from funcgrad.state.source import current_line, describe_error
 
 _tensor: Any = Tensor
 _REQUIRES_GRAD = _tensor.requires_grad.__get__

@@ -15,20 +15,20 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from funcgrad.gradients.backward_pass import reentrant_function
+from funcgrad.gradients.losses.backward_pass import reentrant_function
 from funcgrad.gradients.ordinary import ordinary_runs
+from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
+from funcgrad.inputs.batch import private_copy, require_samples
+from funcgrad.inputs.losses import constant_loss, total_loss
+from funcgrad.pytorch.graph import nodes_of
+from funcgrad.pytorch.private import custom_function
+from funcgrad.pytorch.source import Locator, Place
 from funcgrad.report.html import blocks_html
 from funcgrad.report.tables import Table, blocks_text, figure
-from funcgrad.state.arguments import LossFn, Names, require_function, trainable
-from funcgrad.state.batch import private_copy, require_samples
-from funcgrad.state.graph import nodes_of
 from funcgrad.state.lazy import initialise_lazy
-from funcgrad.state.losses import constant_loss, total_loss
 from funcgrad.state.memory import widest
 from funcgrad.state.preserve import eager, patched, preserved
-from funcgrad.state.private import custom_function
 from funcgrad.state.reach import reach
-from funcgrad.state.source import Locator, Place
 from funcgrad.summation.formats import as_real
 
 

@@ -15,9 +15,9 @@ from funcgrad.judge.measure import Grads, combined, condensed, distance, ratio, 
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.reporting import REPLAYED, report_of
 from funcgrad.judge.trial import SIDES, Trial
+from funcgrad.pytorch.source import describe_error
 from funcgrad.report.data import Report, Verdict
 from funcgrad.state.memory import is_out_of_memory
-from funcgrad.state.source import describe_error
 
 _PROBES = 3
 _WEAK_PROBES = 8

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad.state.private import op_name
+from funcgrad.pytorch.private import op_name
 
 RANDOM_OPS = {
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),

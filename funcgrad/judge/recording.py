@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from funcgrad.judge.draws import RANDOM_OPS, drawn
+from funcgrad.pytorch.private import TorchDispatchMode, load_compiler, op_name
+from funcgrad.pytorch.source import is_ours
 from funcgrad.state.preserve import eager, patched
-from funcgrad.state.private import TorchDispatchMode, load_compiler, op_name
-from funcgrad.state.source import is_ours
 
 true_finfo = torch.finfo
 

@@ -15,18 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from funcgrad.inputs.batch import tensors_in
 from funcgrad.judge.draws import RANDOM_OPS, drawn, is_portable, with_draw
 from funcgrad.judge.recording import Recorder, answering_finfo, true_finfo
-from funcgrad.state.batch import tensors_in
-from funcgrad.state.graph import BACKWARDS
-from funcgrad.state.memory import widest
-from funcgrad.state.private import (
+from funcgrad.pytorch.graph import BACKWARDS
+from funcgrad.pytorch.private import (
     TorchDispatchMode,
     op_name,
     see_through,
     storage_key,
     written_arguments,
 )
+from funcgrad.state.memory import widest
 
 _aten = torch.ops.aten
 _REAL = (torch.float16, torch.bfloat16, torch.float32)

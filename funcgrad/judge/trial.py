@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad.inputs.arguments import Route
+from funcgrad.inputs.batch import private_copy, strided_like, tensors_in
 from funcgrad.judge.measure import unit_roundoff
 from funcgrad.judge.nudge import Nudge
 from funcgrad.judge.recording import Recorder
 from funcgrad.judge.replay import Widening, replaying
-from funcgrad.state.arguments import Route
-from funcgrad.state.batch import private_copy, strided_like, tensors_in
+from funcgrad.pytorch.private import shares_memory
 from funcgrad.state.preserve import preserved
-from funcgrad.state.private import shares_memory
 from funcgrad.state.reach import reach
 from funcgrad.state.stand_ins import stand_ins
 

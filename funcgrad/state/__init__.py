@@ -1,1 +1,1 @@
-"""Batches, stateless calls, and saving and restoring what belongs to the user."""
+"""Finding, saving and restoring what belongs to the user, and the memory that is free."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from funcgrad.state.private import forward_hooks
+from funcgrad.pytorch.private import forward_hooks
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 2048  # A longer container is data, not state.

@@ -6,8 +6,8 @@ import operator
 from collections import deque
 from typing import Any
 
-from funcgrad.state.batch import tensors_in
-from funcgrad.state.private import accumulate_hooks, gradient_hooks, parametrization_cache
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.private import accumulate_hooks, gradient_hooks, parametrization_cache
 from funcgrad.state.reach import Reach
 
 

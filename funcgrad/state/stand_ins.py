@@ -14,9 +14,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from funcgrad.state.batch import strided_like
+from funcgrad.inputs.batch import strided_like
+from funcgrad.pytorch.private import rebind_hooks, storage_key, swap_contents
 from funcgrad.state.preserve import uninterrupted
-from funcgrad.state.private import rebind_hooks, storage_key, swap_contents
 from funcgrad.state.reach import Reach
 
 Convert = Callable[[Tensor], Tensor]

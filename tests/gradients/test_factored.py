@@ -9,7 +9,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad.gradients import dense_rows, factored_rows
-from funcgrad.gradients.result import rows_of
+from funcgrad.gradients.rows.result import rows_of
 from tests.oracle import assert_rows, backward_rows, flat
 from tests.zoo import Net
 

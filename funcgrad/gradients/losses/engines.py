@@ -12,22 +12,27 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.func import vjp, vmap
 
-from funcgrad.gradients.backward_pass import gradient_of, muted, reentrant_function, write_row
-from funcgrad.gradients.collect import Collector, require_room_for_result
-from funcgrad.gradients.dense_rows import DenseRows
 from funcgrad.gradients.engine import Unsupported
+from funcgrad.gradients.losses.backward_pass import (
+    gradient_of,
+    muted,
+    reentrant_function,
+    write_row,
+)
 from funcgrad.gradients.ordinary import dense_result
-from funcgrad.gradients.rows import Rows, smaller_form
+from funcgrad.gradients.rows.base import Rows, smaller_form
+from funcgrad.gradients.rows.collect import Collector, require_room_for_result
+from funcgrad.gradients.rows.dense import DenseRows
+from funcgrad.gradients.stateless import StatelessLoss
 from funcgrad.gradients.stateless_mode import StatelessMode, refuse_leaks, refuse_scripted
-from funcgrad.state.arguments import LossFn
-from funcgrad.state.batch import map_tensors
-from funcgrad.state.graph import leaves_of, nodes_of
-from funcgrad.state.losses import LossError, Losses, constant_loss, separate_losses
+from funcgrad.inputs.arguments import LossFn
+from funcgrad.inputs.batch import map_tensors
+from funcgrad.inputs.losses import LossError, Losses, constant_loss, separate_losses
+from funcgrad.pytorch.graph import leaves_of, nodes_of
+from funcgrad.pytorch.private import gradient_hooks, output_shapes, quiet_vmap
 from funcgrad.state.memory import is_out_of_memory, working_budget
 from funcgrad.state.preserve import eager
-from funcgrad.state.private import gradient_hooks, output_shapes, quiet_vmap
 from funcgrad.state.reach import Reach
-from funcgrad.state.stateless import StatelessLoss
 
 _CACHE, _CONVOLUTION_CACHE = 2**24 - 1, 2**22
 

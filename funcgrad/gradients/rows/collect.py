@@ -7,12 +7,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from funcgrad.gradients.dense_rows import DenseRows
-from funcgrad.gradients.factored_rows import FactoredRows
-from funcgrad.gradients.factors import Term
-from funcgrad.gradients.rows import Rows, expand, new_rows
+from funcgrad.gradients.rows.base import Rows, expand, new_rows
+from funcgrad.gradients.rows.dense import DenseRows
+from funcgrad.gradients.rows.factored import FactoredRows
+from funcgrad.gradients.rows.factors import Term
+from funcgrad.pytorch.private import storage_key
 from funcgrad.state.memory import allocate, claimed, require_room
-from funcgrad.state.private import storage_key
 
 Samples = range | list[int]
 

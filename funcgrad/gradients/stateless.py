@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from funcgrad.state.private import pass_for, storage_key
+from funcgrad.pytorch.private import pass_for, storage_key
 
 
 class LossModule(nn.Module):

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad.gradients.engine import Unsupported
-from funcgrad.gradients.factors import Convolution, Kind, Lookup, Outer
-from funcgrad.state.private import alias, in_forward_mode, transform_level, version
+from funcgrad.gradients.rows.factors import Convolution, Kind, Lookup, Outer
+from funcgrad.pytorch.private import alias, in_forward_mode, transform_level, version
 
 
 class _Weight(NamedTuple):

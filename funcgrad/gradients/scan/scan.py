@@ -14,19 +14,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from funcgrad.gradients.dense_rows import at_least_single
-from funcgrad.gradients.moments import Moments
-from funcgrad.gradients.per_sample import sample_session
-from funcgrad.gradients.result import Gradients, rows_of
-from funcgrad.gradients.rows import mean_and_scatter
-from funcgrad.gradients.scan_plan import Gather, Plan, generators_of, own_order, plan
-from funcgrad.gradients.scan_result import Scan
+from funcgrad.gradients.rows.base import mean_and_scatter
+from funcgrad.gradients.rows.dense import at_least_single
+from funcgrad.gradients.rows.moments import Moments
+from funcgrad.gradients.rows.result import Gradients, rows_of
+from funcgrad.gradients.samples.per_sample import sample_session
+from funcgrad.gradients.scan.plan import Gather, Plan, generators_of, own_order, plan
+from funcgrad.gradients.scan.result import Scan
+from funcgrad.inputs.arguments import LossFn, Names, trainable
+from funcgrad.inputs.batch import map_tensors
+from funcgrad.inputs.losses import constant_loss
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.report.data import FrozenMap
-from funcgrad.state.arguments import LossFn, Names, trainable
-from funcgrad.state.batch import map_tensors
-from funcgrad.state.losses import constant_loss
-from funcgrad.state.progress import progress_bar
+from funcgrad.report.progress import progress_bar
 from funcgrad.state.randomness import RandomState
 
 

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.gradients.backward_pass import gradient_of, write_row
-from funcgrad.gradients.dense_rows import DenseRows
 from funcgrad.gradients.engine import check_options, first_that_works
+from funcgrad.gradients.losses.backward_pass import gradient_of, write_row
 from funcgrad.gradients.ordinary import dense_result, ordinary_runs
-from funcgrad.gradients.result import Gradients
-from funcgrad.gradients.rows import Rows
-from funcgrad.gradients.sample_vmap import VectorizedPass
-from funcgrad.state.arguments import LossFn, Names, require_function, trainable
-from funcgrad.state.batch import count_samples, private_copy, take
+from funcgrad.gradients.rows.base import Rows
+from funcgrad.gradients.rows.dense import DenseRows
+from funcgrad.gradients.rows.result import Gradients
+from funcgrad.gradients.samples.vmap import VectorizedPass
+from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
+from funcgrad.inputs.batch import count_samples, private_copy, take
+from funcgrad.inputs.losses import LossError, constant_loss, total_loss
+from funcgrad.pytorch.private import BatchNorm
+from funcgrad.pytorch.source import module_label
 from funcgrad.state.lazy import initialise_lazy
-from funcgrad.state.losses import LossError, constant_loss, total_loss
 from funcgrad.state.preserve import Saved, preserved
-from funcgrad.state.private import BatchNorm
 from funcgrad.state.randomness import RandomState
 from funcgrad.state.reach import reach
-from funcgrad.state.source import module_label
 
 
 def per_sample_grads(

@@ -14,22 +14,22 @@ from torch.func import vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence
 
-from funcgrad.gradients.collect import Collector, Samples, require_room_for_result
 from funcgrad.gradients.engine import Unsupported
-from funcgrad.gradients.factors import Kind, Term
-from funcgrad.gradients.rows import Rows, smaller_form
-from funcgrad.gradients.sample_mode import Branched, OverBudget, SampleMode
+from funcgrad.gradients.rows.base import Rows, smaller_form
+from funcgrad.gradients.rows.collect import Collector, Samples, require_room_for_result
+from funcgrad.gradients.rows.factors import Kind, Term
+from funcgrad.gradients.samples.mode import Branched, OverBudget, SampleMode
+from funcgrad.gradients.samples.taps import Taps
+from funcgrad.gradients.stateless import StatelessLoss
 from funcgrad.gradients.stateless_mode import refuse_leaks, refuse_scripted, unsupported
-from funcgrad.gradients.taps import Taps
-from funcgrad.state.arguments import LossFn
-from funcgrad.state.batch import map_columns, take
-from funcgrad.state.graph import leaves_of, nodes_of
-from funcgrad.state.losses import total_loss
+from funcgrad.inputs.arguments import LossFn
+from funcgrad.inputs.batch import map_columns, take
+from funcgrad.inputs.losses import total_loss
+from funcgrad.pytorch.graph import leaves_of, nodes_of
+from funcgrad.pytorch.private import quiet_vmap
 from funcgrad.state.memory import is_out_of_memory, working_budget
 from funcgrad.state.preserve import Saved, eager
-from funcgrad.state.private import quiet_vmap
 from funcgrad.state.randomness import RandomState
-from funcgrad.state.stateless import StatelessLoss
 
 _MAX_BRANCHINGS = 3
 # On a CPU, larger activations cost page faults, and fewer samples read large weights too often.

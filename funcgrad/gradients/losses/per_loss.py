@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import nn
 
-from funcgrad.gradients.backward_pass import retained_grads_kept
 from funcgrad.gradients.engine import check_options, first_that_works
-from funcgrad.gradients.loss_engines import Result, batched_rows, looped_rows, stateless_rows
+from funcgrad.gradients.losses.backward_pass import retained_grads_kept
+from funcgrad.gradients.losses.engines import Result, batched_rows, looped_rows, stateless_rows
 from funcgrad.gradients.ordinary import ordinary_runs
-from funcgrad.gradients.result import Gradients
-from funcgrad.state.arguments import LossFn, Names, require_function, trainable
-from funcgrad.state.batch import private_copy, require_samples
+from funcgrad.gradients.rows.result import Gradients
+from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
+from funcgrad.inputs.batch import private_copy, require_samples
+from funcgrad.inputs.losses import Losses, separate_losses
 from funcgrad.state.lazy import initialise_lazy
-from funcgrad.state.losses import Losses, separate_losses
 from funcgrad.state.preserve import preserved
 from funcgrad.state.reach import reach
 from funcgrad.state.stand_ins import backed_up

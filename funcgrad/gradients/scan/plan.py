@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from funcgrad.state.batch import fingerprint
+from funcgrad.inputs.batch import fingerprint
 
 Gather = Callable[[Any], list[Any]]
 """Every rank's value, in rank order."""

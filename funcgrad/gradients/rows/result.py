@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from funcgrad.gradients.engine import Engine
-from funcgrad.gradients.factored_rows import FactoredRows
-from funcgrad.gradients.rows import WITHOUT_ROWS, Rows, expand, figure_dtype, mean_and_scatter
+from funcgrad.gradients.rows.base import WITHOUT_ROWS, Rows, expand, figure_dtype, mean_and_scatter
+from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.report.html import blocks_html
 from funcgrad.report.plots import plot_gradients
 from funcgrad.report.tables import MAX_ROWS, Table, blocks_text, figure

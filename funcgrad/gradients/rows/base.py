@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from funcgrad.gradients.dense_rows import DenseRows, at_least_single
-from funcgrad.gradients.factored_rows import FactoredRows
-from funcgrad.gradients.factors import Term
+from funcgrad.gradients.rows.dense import DenseRows, at_least_single
+from funcgrad.gradients.rows.factored import FactoredRows
+from funcgrad.gradients.rows.factors import Term
+from funcgrad.pytorch.private import gradient_hooks
 from funcgrad.state.memory import allocate, require_room, sparse_zeros, widest
-from funcgrad.state.private import gradient_hooks
 
 Rows = DenseRows | FactoredRows
 

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad.gradients.rewrites import REWRITES
+from funcgrad.gradients.samples.taps import Taps
 from funcgrad.gradients.stateless_mode import StatelessMode, unsupported
-from funcgrad.gradients.taps import Taps
-from funcgrad.state.private import outside_transforms, physical, see_through
+from funcgrad.pytorch.private import outside_transforms, physical, see_through
+from funcgrad.pytorch.source import calling_package
 from funcgrad.state.reach import Reach
-from funcgrad.state.source import calling_package
 
 # One activation above this share of the budget foretells that the chunk will not fit.
 _LARGE = 1 / 16

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from funcgrad.state.private import next_sequence_number, running_node, sequence_number
+from funcgrad.pytorch.private import next_sequence_number, running_node, sequence_number
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad.gradients.dense_rows import (
+from funcgrad.gradients.rows.dense import (
     BLOCK,
     DenseRows,
     at_least_single,
@@ -18,8 +18,8 @@ from funcgrad.gradients.dense_rows import (
     quick_gram,
     squared_norms,
 )
-from funcgrad.gradients.factors import Lookup, Outer, Term
-from funcgrad.state.batch import spans
+from funcgrad.gradients.rows.factors import Lookup, Outer, Term
+from funcgrad.inputs.batch import spans
 from funcgrad.state.memory import widest
 
 # A squared norm that is this much smaller than its terms has lost too many digits to cancellation.

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from funcgrad.state.graph import leaves_of, nodes_of
-from funcgrad.state.private import accumulate_hooks, custom_function
+from funcgrad.pytorch.graph import leaves_of, nodes_of
+from funcgrad.pytorch.private import accumulate_hooks, custom_function
 
 
 def reentrant_function(nodes: Iterable[Node], params: Iterable[Tensor]) -> str | None:

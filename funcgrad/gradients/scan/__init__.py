@@ -1,0 +1,1 @@
+"""Per-sample figures over a whole data set."""

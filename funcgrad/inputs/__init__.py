@@ -1,0 +1,1 @@
+"""What users pass in: arguments, batches and losses."""
