@@ -6,7 +6,8 @@ import funcgrad
 
 PACKAGE = Path(funcgrad.__file__).parent
 BOTTOM = dict.fromkeys(["summation", "state", "report", "ranks", "inputs", "pytorch"], 0)
-LAYERS = {**BOTTOM, "gradients": 1, "judge": 2, "causes": 3, "checks": 4, "cli": 5}
+UPPER = ["gradients", "runs", "replay", "sources", "judge", "causes", "checks", "cli"]
+LAYERS = {**BOTTOM, **{name: i for i, name in enumerate(UPPER, 1)}}
 
 
 def test_imports_point_down():

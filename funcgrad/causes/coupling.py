@@ -3,76 +3,60 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from funcgrad.causes.forward import first_difference
-from funcgrad.causes.influence import (
-    Run,
-    change_of_others,
-    influence_of,
-    influences_differ,
-    spreads,
-)
-from funcgrad.causes.inquiry import Inquiry
-from funcgrad.inputs.batch import count_samples, map_tensors, take, tensors_in
-from funcgrad.judge.nudge import Nudge
-from funcgrad.judge.trial import SIDES, Context, Trial
-from funcgrad.pytorch.private import BatchNorm
-from funcgrad.report.data import Cause
+from funcgrad.causes.influence import change_of_others, influence_of, influences_differ, spreads
+from funcgrad.causes.remainder import Remainder
+from funcgrad.replay.observers.activations import Activations
+from funcgrad.runs.finding import Finding
+from funcgrad.runs.request import Intervention
+from funcgrad.runs.run import SIDES, Unavailable
 
-_GATHER = (
-    "Compute this step on the whole batch in both routes, for example by gathering its inputs."
-)
+_RUNNING = Intervention("running_statistics")
 
 
 class _Experiment:
     """Changes sample 0, and watches the others in one route."""
 
-    def __init__(self, inquiry: Inquiry, side: int, sizes: list[list[int]]) -> None:
-        self._inquiry, self._trial, self._tolerance = inquiry, inquiry.trial, inquiry.tolerance
-        self._side, self._group, self._n = side, sizes[side][0], count_samples(self._trial.batch)
+    def __init__(self, rest: Remainder, side: int, sizes: list[list[int]]) -> None:
+        self._rest, self._tolerance = rest, rest.tolerance
+        self._side, self._group = side, sizes[side][0]
         self._resized = set(sizes[0]) != set(sizes[1])
 
-    def _run(self, batch: Any, *contexts: Context, other: bool = False) -> Run:
+    def _run(self, *changes: Intervention, other: bool = False) -> Activations:
         side = 1 - self._side if other else self._side
-        return Run(replace(self._trial, batch=batch), side, self._inquiry.dtype, *contexts)
+        run = self._rest.rerun(side, *changes, observers=("activations",))
+        seen: Activations = run.observed["activations"]
+        return seen
 
     @cached_property
-    def _before(self) -> Run:
-        return self._run(self._trial.batch)
+    def _before(self) -> Activations:
+        return self._run()
 
     @cached_property
-    def _other(self) -> Run:
-        return self._run(self._trial.batch, other=True)
+    def _other(self) -> Activations:
+        return self._run(other=True)
 
     def where(self) -> str:
         """The first module that joins the samples, or the loss, or an empty string."""
-        found = (self._in_a_module(batch) or self._in_the_loss(batch) for batch in self._batches())
-        return next(filter(None, found), "")
+        for donor in self._donors():
+            with suppress(Unavailable):
+                if place := self._in_a_module(donor) or self._in_the_loss(donor):
+                    return place
+        return ""
 
-    def _batches(self) -> Iterator[Any]:
-        n, batch = self._n, self._trial.batch
-        for donor in range(n - 1, 0, -max(1, n // 5)):  # Some may be too like sample 0 to tell.
-            yield take(batch, n, [donor, *range(1, n)])
-        first, *others = tensors_in(batch)
-        if first.ndim and _is_measured(first):  # Only an outlier moves a maximum over the batch.
-            outlier = torch.cat([16 * first[:1], first[1:]]).detach()
-            yield map_tensors(partial(next, iter([outlier, *others])), batch)
+    def _donors(self) -> Iterator[int]:
+        n = self._rest.pair.samples or 0
+        yield from range(n - 1, 0, -max(1, n // 5))  # Some may be too like sample 0 to tell.
+        yield 0  # Only an outlier moves a maximum over the batch.
 
-    def _same_labels(self, batch: Any) -> Any:
-        """Other labels or masks would move the loss's normalisers, so those stay."""
-        both = enumerate(zip(tensors_in(batch), tensors_in(self._trial.batch), strict=True))
-        inputs = (new if not i or _is_measured(new) else old for i, (new, old) in both)
-        return map_tensors(partial(next, inputs), self._trial.batch)
-
-    def _in_a_module(self, batch: Any) -> str:
-        before, after = self._before, self._run(batch)
+    def _in_a_module(self, donor: int) -> str:
+        before, after = self._before, self._run(_first_sample(donor, same_labels=False))
         spread = partial(spreads, n=self._group, tolerance=self._tolerance)
         for label, output in before.outputs.items():
             if spread(output, after.outputs.get(label)):
@@ -84,21 +68,21 @@ class _Experiment:
 
     def _parts_over_groups(self, label: str, earlier: bool) -> bool:
         """Whether groups of equal size hold other samples, and the routes first part at `label`."""
-        if first_difference(self._inquiry) != (f"the input of {label}" if earlier else label):
+        if first_difference(self._rest) != (f"the input of {label}" if earlier else label):
             return False
-        a, b = (trace.modules.modules[label].shapes for trace in self._inquiry.traces)
+        a, b = (trace.modules.returned[label].shapes for trace in self._rest.traces)
         first = (next(iter(run.inputs.values())) for run in (self._before, self._other))
         return a != b or not torch.equal(*first)
 
-    def _in_the_loss(self, batch: Any) -> str:
-        batch = self._same_labels(batch)
+    def _in_the_loss(self, donor: int) -> str:
+        batch = _first_sample(donor, same_labels=True)
         after = self._run(batch)
         for label in reversed(self._before.outputs):
             if change_of_others(self._before, after, label, self._group)[1] > 100 * self._tolerance:
                 return "the loss" if self._regrouped(label, batch, after) else ""
         return ""
 
-    def _regrouped(self, label: str, batch: Any, after: Run) -> bool:
+    def _regrouped(self, label: str, batch: Intervention, after: Activations) -> bool:
         """Whether the other route joins sample 0 to other samples than this one does."""
         mine = influence_of(self._before, after, label, self._tolerance)
         theirs = influence_of(self._other, self._run(batch, other=True), label, self._tolerance)
@@ -117,91 +101,48 @@ class _Experiment:
         """
         if not self._resized:
             return False
-        batch = self._same_labels(next(self._batches()))
+        batch = _first_sample(next(self._donors()), same_labels=True)
         after = self._run(batch)
         for label in reversed(self._before.grads):
             factor, _ = change_of_others(self._before, after, label, self._group)
             if abs(factor - 1) > 100 * self._tolerance:
-                moved = partial(_other_weights, self._trial)
-                runs = [self._run(data, moved) for data in (self._trial.batch, batch)]
+                moved = Intervention("other_weights")
+                runs = [self._run(moved), self._run(batch, moved)]
                 again, _ = change_of_others(runs[0], runs[1], label, self._group)
                 bends = abs(again - factor) > 100 * self._tolerance
                 return bends and self._regrouped(label, batch, after)
         return False
 
 
-def _experiments(inquiry: Inquiry) -> list[_Experiment]:
+def _experiments(rest: Remainder) -> list[_Experiment]:
     """On the route with the larger first group, or on both: sample 0 may be in only one's."""
-    sizes = [trace.modules.group_sizes or [0] for trace in inquiry.traces]
+    sizes = [trace.modules.group_sizes or [0] for trace in rest.traces]
     largest = max(sizes[0][0], sizes[1][0])
-    if inquiry.losses_agree or min(largest, count_samples(inquiry.trial.batch)) < 2:
+    if rest.losses_agree or min(largest, rest.pair.samples or 0) < 2:
         return []
-    return [_Experiment(inquiry, side, sizes) for side in SIDES if sizes[side][0] == largest]
+    return [_Experiment(rest, side, sizes) for side in SIDES if sizes[side][0] == largest]
 
 
-def _is_measured(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and bool(tensor.frac().any())
+def _first_sample(donor: int, same_labels: bool) -> Intervention:
+    return Intervention("first_sample", (donor, same_labels))
 
 
-@contextmanager
-def _other_weights(trial: Trial) -> Iterator[None]:
-    """A trial's own nudge would also move the batch, and with it a sum of sample weights."""
-    for parameter in trial.params.values():  # Stand-ins, which the run's sandbox drops.
-        Nudge(0, 0.25).apply_(parameter)
-    yield
-
-
-@contextmanager
-def _running_statistics(model: nn.Module) -> Iterator[None]:
-    def to_eval(module: nn.Module, _: object) -> None:
-        module.training = False
-
-    # Hooks, since a route may call model.train(). The run's sandbox removes them.
-    for module in model.modules():
-        if isinstance(module, BatchNorm):
-            module.register_forward_pre_hook(to_eval)
-    yield
-
-
-def curved_mean(inquiry: Inquiry) -> list[Cause]:
+def curved_mean(rest: Remainder) -> Remainder | None:
     """Coupling that looks like wrong weights, but that no fixed weights would cure."""
-    return _curved_mean(_experiments(inquiry))
+    if not any(experiment.bends_the_mean() for experiment in _experiments(rest)):
+        return None
+    return rest.located(Finding("sample_coupling", "the loss", ("curved mean",))).given_up()
 
 
-def _curved_mean(experiments: list[_Experiment]) -> list[Cause]:
-    if not any(experiment.bends_the_mean() for experiment in experiments):
-        return []
-    message = (
-        "the loss is not linear in a mean or sum over the samples, so each sample's gradient "
-        "depends on the others, and the routes group them differently."
-    )
-    remedy = (
-        "Take the root, logarithm or ratio once, of the whole batch's mean, or train on the mean "
-        "itself. No fixed weights make the parts add up."
-    )
-    return [Cause("sample_coupling", "the loss", message, remedy)]
-
-
-def sample_coupling(inquiry: Inquiry) -> tuple[list[Cause], Inquiry | None]:
-    """The cause, and the inquiry with the coupling removed where that can be done."""
-    model, experiments = inquiry.trial.model, _experiments(inquiry)
-    where = next(filter(None, (experiment.where() for experiment in experiments)), "")
+def sample_coupling(rest: Remainder) -> Remainder:
+    where = next(filter(None, (experiment.where() for experiment in _experiments(rest))), "")
     if not where:
-        return _curved_mean(experiments), None
-    message = (
-        f"in {where}, a sample's result depends on the other samples, and the routes group "
-        "them differently."
-    )
-    norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
-    if not any(type(norm).__name__ in where for norm in norms):
-        return [Cause("sample_coupling", where, message, _GATHER)], None
-    remedy = (
-        "Use GroupNorm or LayerNorm, or put BatchNorm in eval mode; across processes, use "
-        "SyncBatchNorm. No weighting makes the statistics of parts equal those of the whole."
-    )
-    rest = None
-    if all(norm.running_mean is not None for norm in norms):
-        rest = inquiry.under(partial(_running_statistics, model))
-        outcome = "a gap remains" if rest.open else "the routes agree"
-        message += f" With running statistics, {outcome}."
-    return [Cause("sample_coupling", where, message, remedy)], rest
+        return curved_mean(rest) or rest
+    # Samples that are alone may leave a weight without a gradient, so that is asked again.
+    kept = tuple(f for f in rest.findings if f.code != "missing_gradient")
+    rest = replace(rest, findings=kept, names=tuple(rest.grads[0]))
+    finding = Finding("sample_coupling", where, ("coupled",), {"place": where})
+    if "BatchNorm" not in where or _RUNNING in rest.pair.interventions:
+        return rest.located(finding).given_up()
+    after = rest.under(_RUNNING)
+    return after.removed(replace(finding, claims=("coupled", "batch statistics", after.outcome)))

@@ -2,100 +2,89 @@
 
 from __future__ import annotations
 
-from funcgrad.causes.backward_log import Sketches
-from funcgrad.causes.inquiry import Inquiry
+from collections.abc import Sequence
+from dataclasses import replace
+
+from funcgrad.causes.remainder import Remainder
+from funcgrad.causes.scale import scale_finding, what_it_equals
 from funcgrad.causes.weighting import fit, weighting
-from funcgrad.report.data import Cause
 from funcgrad.report.tables import listing
+from funcgrad.runs.finding import Finding
 
 
-def grad_edited(inquiry: Inquiry) -> list[Cause]:
+def grad_edited(rest: Remainder) -> Remainder:
     """Blames the edits whose removal closes the gap, or leaves one with an exact explanation."""
-    unedited = {
-        side: delivered
-        for side, trace in enumerate(inquiry.traces)
-        if (delivered := trace.delivered) is not None and inquiry.factors[side] != 1
-    }
-    options = [sides for sides in ([1], [0], [1, 0]) if all(side in unedited for side in sides)]
-    without = {
-        tuple(s): [unedited[i] if i in s else inquiry.grads[i] for i in (0, 1)] for s in options
-    }
-    for sides, (a, b) in without.items():
-        if not inquiry.apart(a, b):
-            return _blame(inquiry, sides, [a, b])
+    edited = [s for s in (1, 0) if rest.traces[s].delivered is not None and rest.factors[s] != 1]
+    options = [sides for sides in ((1,), (0,), (1, 0)) if set(sides) <= set(edited)]
+    without = {sides: _unedited(rest, sides) for sides in options}
+    for sides, after in without.items():
+        if not after.open:
+            return _blame(rest, sides, after)
     # A plain rescaling is how many correct routes take a mean, so it is only blamed above.
-    uneven = {s: pair for s, pair in without.items() if any(inquiry.factors[i] is None for i in s)}
-    for sides, (a, b) in uneven.items():
-        if inquiry.factor(a, b) is not None:
+    uneven = {s: after for s, after in without.items() if any(rest.factors[i] is None for i in s)}
+    for sides, after in uneven.items():
+        if after.factor(after.grads[0], after.grads[1]) is not None:
             # The factor that is left may be a mean that the route takes by another edit.
-            lines = {e.line for side in sides for e in inquiry.traces[side].backward.edits}
-            return _blame(inquiry, sides, [a, a if len(lines) > len(sides) else b])
-    before = inquiry.gap(*inquiry.grads)
-    for sides, (a, b) in reversed(uneven.items()):
-        midway = any(_clips(inquiry, side, midway=True) for side in sides)
-        if midway or inquiry.gap(a, b) < before / 2 or weighting(inquiry, [a, b]):
-            return _blame(inquiry, sides, [a, b])
-    if (1, 0) in without and _clips(inquiry, 0) and _clips(inquiry, 1):
-        _remove(inquiry, (0, 1), without[1, 0])  # Both clip, which only blurs the real cause.
-    return []
+            lines = {e.line for side in sides for e in rest.traces[side].backward.edits}
+            if len(lines) > len(sides):
+                after = after.with_side(1, grads=after.grads[0])
+            return _blame(rest, sides, after)
+    before = rest.gap(*rest.grads)
+    for sides, after in reversed(uneven.items()):
+        midway = any(_clips(rest, side, midway=True) for side in sides)
+        if midway or after.gap(*after.grads) < before / 2 or weighting(after) is not after:
+            return _blame(rest, sides, after)
+    if (1, 0) in without and _clips(rest, 0) and _clips(rest, 1):
+        return without[1, 0]  # Both clip, which only blurs the real cause.
+    return rest
 
 
-def _clips(inquiry: Inquiry, side: int, midway: bool = False) -> bool:
-    log = inquiry.traces[side].backward
+def _clips(rest: Remainder, side: int, midway: bool = False) -> bool:
+    log = rest.traces[side].backward
     return any(
         "clip" in e.function and (not midway or e.passes_before < len(log.passes))
         for e in log.edits
     )
 
 
-def _remove(inquiry: Inquiry, sides: tuple[int, ...], grads: list[Sketches]) -> None:
-    inquiry.grads = grads
+def _unedited(rest: Remainder, sides: Sequence[int]) -> Remainder:
     for side in sides:
-        if (loss := inquiry.losses[side]) is not None:
-            inquiry.losses[side] = loss / (inquiry.factors[side] or 1.0)
-        inquiry.factors[side] = 1.0
+        loss = rest.losses[side]
+        loss = loss and loss / (rest.factors[side] or 1.0)
+        rest = rest.with_side(side, grads=rest.traces[side].delivered, losses=loss, factors=1.0)
+    return rest
 
 
-def _blame(inquiry: Inquiry, sides: tuple[int, ...], grads: list[Sketches]) -> list[Cause]:
+def _blame(rest: Remainder, sides: Sequence[int], after: Remainder) -> Remainder:
     # Where both routes edit, the one that does more than rescale is at fault.
-    side = next((s for s in sides if inquiry.factors[s] is None), sides[0])
-    cause = _describe(inquiry, side, closes=not inquiry.apart(*grads))
-    _remove(inquiry, sides, grads)
-    return [cause]
+    side = next((s for s in sides if rest.factors[s] is None), sides[0])
+    finding = _describe(rest, side)
+    findings = [replace(finding, claims=(*finding.claims, after.outcome))]
+    c = rest.factor(rest.grads[0], rest.grads[1])
+    if c is not None and not after.open:
+        # Dividing `.grad` by the wrong count is a matter of scale. Clipping it is not.
+        findings.insert(0 if what_it_equals(rest, c) else 1, scale_finding(rest, c))
+    return after.removed(*findings)
 
 
-def _describe(inquiry: Inquiry, side: int, closes: bool) -> Cause:
-    trace, name = inquiry.traces[side], inquiry.trial.names[side]
+def _describe(rest: Remainder, side: int) -> Finding:
+    trace, final = rest.traces[side], rest.finals[side]
     edits, count = trace.backward.edits, len(trace.passes)
     assert trace.delivered is not None
-    changed = inquiry.apart(trace.delivered, trace.final)
-    weights = fit(inquiry, trace.passes, trace.final) if count > 1 else None
+    changed = rest.apart(trace.delivered, final)
+    weights = fit(rest, trace.passes, final) if count > 1 else None
     whole = [round(w) for w in weights or [] if abs(w - round(w)) < 1e-4]
-    counted = len(whole) == count
+    facts = {**rest.roles(side), "count": count, "times": whole, "kept": sum(whole)}
     edit = edits[-1] if edits else None
-    if _clips(inquiry, side):
+    if _clips(rest, side):
         edit = next(e for e in edits if "clip" in e.function)
-        when = "between its backward passes" if _clips(inquiry, side, midway=True) else "at the end"
-        what = f"clips .grad with {edit.function} {when}"
-        remedy = "Clip once, after the last backward pass, and in the same way in both routes."
-    elif counted and max(whole) > 1:
-        what = (
-            f"counts its {count} backward passes {listing(whole, 8)} times: .grad is not "
-            "cleared between them"
-        )
-        remedy = "Clear .grad before each pass whose gradient is read, or use torch.autograd.grad."
-    elif counted and 0 in whole:
-        edit = next((e for e in edits if e.passes_before < count), edit)
-        what = (
-            f"keeps only {sum(whole)} of its {count} backward passes: .grad is cleared or "
-            "overwritten"
-        )
-        remedy = "Clear .grad once, before the first pass, and add to it instead of assigning."
+        claim = "clips midway" if _clips(rest, side, midway=True) else "clips"
+        facts["function"] = edit.function
+    elif len(whole) == count and max(whole) > 1:
+        claim = "not cleared"
+    elif len(whole) == count and 0 in whole:
+        claim, edit = "cleared", next((e for e in edits if e.passes_before < count), edit)
     else:
-        factor = inquiry.factor(trace.delivered, trace.final, changed)
-        how = "changes" if factor is None else f"multiplies by {factor:.7g}"
-        what = f"{how} what backward delivered to {listing(changed)}"
-        remedy = "Remove the edit, or make it in both routes."
-    outcome = "Without that, the routes agree." if closes else "That is part of the gap."
-    where = edit.line if edit else listing(changed)
-    return Cause("grad_edited", where, f"{name} {what}. {outcome}", remedy)
+        facts |= {"factor": rest.factor(trace.delivered, final, changed), "names": changed}
+        claim = "edits" if facts["factor"] is None else "rescales"
+    return Finding("grad_edited", edit.line if edit else listing(changed), (claim,), facts)

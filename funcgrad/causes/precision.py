@@ -1,156 +1,98 @@
-"""Swamping and underflow: two ways in which a working dtype loses a gradient."""
+"""Why a route is far from its replay: swamping, underflow, or a step that amplifies errors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeGuard
-from weakref import WeakKeyDictionary
+from funcgrad.judge.damage import WORSE, damaged_sides
+from funcgrad.judge.hearing import Judgement
+from funcgrad.judge.reporting import report_of
+from funcgrad.report.tables import digits
+from funcgrad.runs.finding import Finding
+from funcgrad.runs.measure import Sketches, combined, distance
+from funcgrad.runs.ratio import ratio
+from funcgrad.runs.request import Precision, Request
+from funcgrad.runs.run import SIDES, Run
 
-import torch
-from torch import Tensor
-
-from funcgrad.inputs.batch import map_leaves
-from funcgrad.judge.draws import RANDOM_OPS
-from funcgrad.judge.measure import Grads, combined, distance, ratio, unit_roundoff
-from funcgrad.judge.reporting import digits
-from funcgrad.judge.trial import Trial
-from funcgrad.pytorch.private import TorchDispatchMode, op_name, unobserved
-from funcgrad.pytorch.source import Locator
-from funcgrad.report.data import Cause
-
-_NARROW = (torch.float16, torch.bfloat16, torch.float32)
-_RUNNING_SUMS = {
-    "embedding_dense_backward",
-    "cumsum",
-    "index_add",
-    "index_put",
-    "_index_put_impl",
-    "scatter_add",
-}
+_TELLING = 20  # An amplification that ordinary layers do not reach.
 
 
-def _in_float64(func: Any, args: Any, kwargs: Any) -> Any:
-    def widen(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(torch.float64 if value.dtype in _NARROW else value.dtype, copy=True)
-        return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
-
-    return func(*map_leaves(widen, args), **map_leaves(widen, kwargs or {}))
+def _watched(judgement: Judgement, side: int, name: str, precision: Precision | None = None) -> Run:
+    return judgement.pair.run(side, Request(precision, observers=(name,)))
 
 
-def _is_narrow(value: Any) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.dtype in _NARROW and value.layout == torch.strided
+def _error(judgement: Judgement, side: int, grads: Sketches | None = None) -> float:
+    """A route's relative error in the damaged parameters, or that of `grads` in its place."""
+    rows, figures = report_of(judgement).parameters, judgement.evidence.figures
+    names = [name for name, row in rows.items() if not row.verdict.ok] or list(rows)
+    exact = judgement.runs[side].sketches
+    errors = (distance(grads[k], exact[k]) if grads else figures[k].errors[side] for k in names)
+    return ratio(combined(errors), combined(figures[k].replay_norms[side] for k in names))
 
 
-class _Compensated(TorchDispatchMode):
-    """Carries what each addition rounds away into the next addition to its result."""
-
-    def __init__(self, locator: Locator) -> None:
-        super().__init__()
-        self._locator = locator
-        self._sums: WeakKeyDictionary[Any, tuple[Tensor, Tensor, int]] = WeakKeyDictionary()
-        self.longest = (0, "")
-
-    def _carried(self, term: Tensor) -> tuple[Tensor, int]:
-        rounded, wide, count = self._sums.get(term.untyped_storage(), (None, term, 1))
-        if rounded is not None and torch.equal(rounded, term):  # Else something overwrote it.
-            return wide, count
-        return term.double(), 1
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, wide, count = op_name(func).rstrip("_"), None, 0
-        with unobserved():
-            if name == "add" and all(map(_is_narrow, args[:2])) and args[0].shape == args[1].shape:
-                (a, in_a), (b, in_b) = map(self._carried, args[:2])
-                wide, count = a + (kwargs or {}).get("alpha", 1) * b, max(in_a, in_b) + 1
-            elif name in _RUNNING_SUMS and _is_narrow(args[0]):
-                wide = _in_float64(func, args, kwargs)
-        result = func(*args, **(kwargs or {}))
-        self._locator.mark()
-        if wide is not None:
-            with unobserved():
-                # An op that sums inside is as bad as the chain that would lose as much.
-                lost = ratio(distance(result, wide), distance(wide)) / unit_roundoff(result.dtype)
-                if (length := count or int(min(lost, 2.0**30) ** 2)) > self.longest[0]:
-                    self.longest = length, self._locator.site(name)
-                result.copy_(wide)
-                self._sums[result.untyped_storage()] = result.clone(), wide, max(count, 1)
-        return result
+def swamping(judgement: Judgement) -> list[Finding]:
+    findings = []
+    for side in reversed(damaged_sides(judgement.evidence)):
+        run = _watched(judgement, side, "compensated_sums")
+        before, after = _error(judgement, side), _error(judgement, side, run.sketches)
+        lengths = run.observed["compensated_sums"]
+        if after < before / 3:
+            facts = {"route": judgement.pair.names[side], "before": before, "after": after}
+            facts["lost"] = digits(after) - digits(before)
+            where = max(lengths, key=lengths.get)
+            findings.append(Finding("swamping", where, ("swamped",), facts, after))
+    return findings
 
 
-class _Flushes(TorchDispatchMode):
-    """Repeats each op in float64, to see what falls below the smallest normal number."""
-
-    def __init__(self, locator: Locator) -> None:
-        super().__init__()
-        self._locator = locator
-        self.sites: dict[str, tuple[float, float, torch.dtype]] = {}
-        """The relative error from underflow, the share of entries that became zero, the dtype."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, wide = op_name(func), None
-        if not (func.is_view or name in RANDOM_OPS or "empty" in name):
-            with unobserved(), suppress(RuntimeError):
-                wide = _in_float64(func, args, kwargs)
-        result = func(*args, **(kwargs or {}))
-        self._locator.mark()
-        narrow, wide = (r[0] if isinstance(r, tuple) else r for r in (result, wide))
-        if _is_narrow(narrow) and isinstance(wide, Tensor) and wide.shape == narrow.shape:
-            with unobserved():
-                small = (wide != 0) & (wide.abs() < torch.finfo(narrow.dtype).tiny)
-                error = ratio(distance(narrow[small], wide[small]), distance(wide))
-                if error > 4 * unit_roundoff(narrow.dtype):
-                    share = float((small & (narrow == 0)).sum() / wide.count_nonzero())
-                    site = self._locator.site("a cast" if name == "_to_copy" else name)
-                    if site not in self.sites or error > self.sites[site][0]:
-                        self.sites[site] = error, share, narrow.dtype
-        return result
-
-
-def _run(trial: Trial, side: int, kind: Any) -> tuple[Grads, Any]:
-    locator = Locator(trial.model)
-    mode = kind(locator)
-
-    @contextmanager
-    def watch() -> Iterator[None]:
-        with locator.following(), mode:
-            yield
-
-    return trial.run(side, None, watch).grads, mode
-
-
-def swamping(trial: Trial, side: int, errors: dict[str, float]) -> list[Cause]:
-    """`errors` are the absolute errors of the damaged parameters."""
-    grads, mode = _run(trial, side, _Compensated)
-    replay = trial.run(side, torch.float64).grads
-    norm = combined(distance(replay[name]) for name in errors)
-    before = ratio(combined(errors.values()), norm)
-    after = ratio(combined(distance(grads[name], replay[name]) for name in errors), norm)
-    if not after < before / 3:
-        return []
-    message = (
-        f"in {trial.names[side]}, small terms vanish in a running sum. That costs "
-        f"{digits(after) - digits(before):.1f} digits: the error is {before:.1e}, and {after:.1e} "
-        "with a compensated sum."
-    )
-    remedy = "Keep the sum in a wider dtype; for micro-batches, use funcgrad.Accumulator."
-    return [Cause("swamping", mode.longest[1], message, remedy)]
-
-
-def underflow(trial: Trial, side: int, error: float, healthy: int | None) -> list[Cause]:
-    """`error` is the route's relative error. What a `healthy` route suffers too is harmless."""
-    sites = _run(trial, side, _Flushes)[1].sites
-    harmless = {} if healthy is None or not sites else _run(trial, healthy, _Flushes)[1].sites
-    for site, (lost, share, dtype) in sites.items():
-        if lost > max(min(error, 1.0) / 8, 2 * harmless.get(site, (0.0,))[0]):
-            message = (
-                f"in {trial.names[side]}, values fall below the range of {dtype}: "
-                f"{share:.0%} of an "
-                f"op's entries become zero, and its result is {lost:.0%} wrong."
-            )
-            remedy = (
-                "Apply the loss scale before this op, raise it, or keep the op in a wider dtype."
-            )
-            return [Cause("underflow", site, message, remedy)]
+def underflow(judgement: Judgement) -> list[Finding]:
+    """What a healthy route suffers too is harmless."""
+    sides = damaged_sides(judgement.evidence)
+    for side in reversed(sides):
+        sites = _watched(judgement, side, "flushes").observed["flushes"]
+        harmless = {}
+        if sites and len(sides) == 1:
+            harmless = _watched(judgement, 1 - side, "flushes").observed["flushes"]
+        floor = min(_error(judgement, side), 1.0) / WORSE
+        for site, flush in sites.items():
+            if flush.error > max(floor, 2 * harmless.get(site, (0.0,))[0]):
+                facts = {"route": judgement.pair.names[side], **flush._asdict()}
+                return [Finding("underflow", site, ("underflows",), facts)]
     return []
+
+
+def ill_conditioned(judgement: Judgement) -> list[Finding]:
+    errors, sides = [_error(judgement, side) for side in SIDES], damaged_sides(judgement.evidence)
+    if not sides:
+        return []
+    both = min(errors) > max(errors) / WORSE
+    side = 1 if both else sides[-1]
+    factor, where = _amplifier(judgement, side)
+    if not both and factor < _TELLING:
+        return []
+    route = "each route" if both else judgement.pair.names[side]
+    facts = {"route": route, "error": max(errors), "factor": factor, "place": where}
+    if factor > 2:
+        return [Finding("ill_conditioned", where, ("inaccurate", "amplified"), facts)]
+    where = "the sums that form the parameters' gradients"
+    return [Finding("ill_conditioned", where, ("inaccurate",), facts)]
+
+
+def _amplifier(judgement: Judgement, side: int) -> tuple[float, str]:
+    """The largest growth of the relative error from one observed tensor to the next, and where."""
+    working, replay = (
+        _watched(judgement, side, "first_calls", precision).observed["first_calls"]
+        for precision in (None, judgement.precision)
+    )
+    best, level, previous = (0.0, ""), judgement.evidence.units[side], ("the batch", "")
+    for key, exact in replay.items():
+        if key not in working or working[key].shape != exact.shape or not exact.any():
+            continue
+        error = min(1.0, ratio(distance(working[key], exact), distance(exact)))
+        label, kind = key
+        if kind == "output":
+            where = label
+        elif kind == "input gradient" or previous[1] == "output gradient":
+            where = f"the backward pass of {label if kind == 'input gradient' else previous[0]}"
+        else:
+            where = f"the code {'before' if kind == 'input' else 'after'} {label}"
+        best = max(best, (error / level, where), key=lambda pair: pair[0])
+        level, previous = max(level, error), key
+    return best

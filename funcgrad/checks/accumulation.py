@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.checks.compare import examine, new_trial
-from funcgrad.checks.routes import in_pieces, whole_batch
+from funcgrad.checks.examine import Allow, examine, pair_of, route_sources
 from funcgrad.checks.sum_table import SumTable
 from funcgrad.inputs.arguments import LossFn, Names, require_choice, require_count, require_function
 from funcgrad.inputs.batch import count_samples, spans
 from funcgrad.report.data import Report
+from funcgrad.sources.loops import in_pieces, whole_batch
+from funcgrad.state.interrupts import interruptible
 from funcgrad.summation.reduce import METHODS
 from funcgrad.summation.stream import RunningSum, running_sum
 
@@ -72,6 +73,7 @@ class _Streams:
         return table
 
 
+@interruptible
 def check_accumulation(
     model: nn.Module,
     loss_fn: LossFn,
@@ -80,6 +82,7 @@ def check_accumulation(
     micro_batch_size: int,
     reduction: str = "mean",
     params: Names = None,
+    allow: Allow = (),
 ) -> Report:
     """Judge the usual accumulation loop against one backward pass of the whole batch.
 
@@ -96,9 +99,8 @@ def check_accumulation(
     pieces = spans(count_samples(batch), require_count("micro_batch_size", micro_batch_size))
     divisor = len(pieces) if reduction == "mean" else 1
     routes = whole_batch(loss_fn), in_pieces(loss_fn, pieces, divisor)
-    names = ("the full batch", "the accumulation")
-    trial = new_trial(model, routes, batch, params, names, "micro-batches")
-    streams = _Streams(trial.params)
+    a, b = route_sources(model, routes, batch, params)
+    streams = _Streams(a.params)
 
     # The judge's first run of each route is in the working precision, and fills the table too.
     def full(model: nn.Module, batch: Any) -> None:
@@ -117,7 +119,12 @@ def check_accumulation(
         with streams.listening():
             in_pieces(loss_fn, pieces, divisor, streams.add)(model, batch)
 
-    report = examine(replace(trial, routes=(full, accumulated)), trial)
+    sources = (
+        replace(a, route=full, plain=routes[0]),
+        replace(b, route=accumulated, plain=routes[1]),
+    )
+    names = ("the full batch", "the accumulation")
+    report = examine(pair_of(*sources, names=names, pieces="micro-batches"), allow)
     report = streams.table().added_to(report, "naive")
     notes = []
     if streams.stride > 1:

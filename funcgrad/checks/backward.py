@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from funcgrad.causes.nonfinite import nonfinite_op
-from funcgrad.checks.compare import examine
-from funcgrad.checks.differences import Differences
-from funcgrad.checks.function_call import Function, Inputs, Scenario, outputs_of, scenarios
-from funcgrad.checks.overwrites import overwrites
+from funcgrad.causes.overwrites import overwrites
+from funcgrad.checks.examine import (
+    Allow,
+    allowed_codes,
+    allowed_sentences,
+    examine,
+    switched_off,
+    worded,
+)
 from funcgrad.inputs.arguments import require_function, trainable
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.judge.decide import judge
-from funcgrad.judge.reporting import summary_of
-from funcgrad.judge.trial import Trial
 from funcgrad.pytorch.source import describe_error
-from funcgrad.report.data import Cause, Report, Verdict
+from funcgrad.report.data import Report, Verdict
 from funcgrad.report.tables import listing
+from funcgrad.runs.finding import Finding
+from funcgrad.runs.request import WORKING
+from funcgrad.runs.run import Pair
+from funcgrad.sources.differences import Differences
+from funcgrad.sources.function_call import Function, Inputs, Scenario, outputs_of, scenarios
+from funcgrad.sources.route import RouteSource
+from funcgrad.state.interrupts import interruptible
+
+_BACKWARD = "the backward pass"
 
 
+@interruptible
 def check_backward(
-    fn: Function, inputs: Sequence[Any], *, reference: Function | None = None
+    fn: Function, inputs: Sequence[Any], *, reference: Function | None = None, allow: Allow = ()
 ) -> Report:
     """Judge the gradients of `fn(*inputs)`, for every input that requires grad and every output.
 
@@ -54,44 +67,48 @@ def check_backward(
         raise TypeError(f"inputs is a {type(inputs).__name__}. Pass the tuple of fn's arguments.")
     if not any(t.requires_grad for t in tensors_in(inputs)):
         raise ValueError("inputs holds no tensor that requires grad. Call requires_grad_() on one.")
-    with torch.inference_mode(False):
-        model = Inputs(inputs)
-    if isinstance(fn, nn.Module) and reference is None:
-        model.add_module("fn", fn)
-    names = ("finite differences" if reference is None else "the reference", "the backward pass")
-    plain = Scenario("").route(fn)
-    trial = Trial(model, trainable(model), (plain, Scenario("").route(reference or fn)), (), names)
-    outputs = _checked_outputs(trial, model, fn, reference)
-    with trial.sandbox():
-        faults = overwrites(fn, model)
+    allow = allowed_codes(allow)
+    source = _source(fn, inputs, reference, allow)
+    outputs = _checked_outputs(source, fn, reference)
+    with source.sandbox():
+        faults = overwrites(fn, cast(Inputs, source.model))
 
     reports: list[Report] = []
     for scenario in scenarios(outputs):
         try:
-            report = _hear(trial, fn, reference, scenario)
+            report = _hear(source, fn, reference, scenario, faults)
         except RuntimeError as error:
             if not reports:
                 raise
-            if not faults:
-                message = f"with {scenario.description}, backward raises: {describe_error(error)}."
-                faults = [Cause("backward", "fn", message, "Call .contiguous() on grad_output.")]
+            facts = {"scenario": scenario.description, "error": describe_error(error)}
+            faults = [Finding("backward", "fn", ("backward raises",), facts)]
+            report = _hear(source, fn, reference, Scenario(""), faults)
+        if not report.ok:
             break
         reports.append(report)
-        if not report.ok:
-            reports = [
-                replace(report, notes=(f"Found with {scenario.description}.", *report.notes))
-            ]
-            break
-    report = max(reports, key=lambda r: r.verdict.severity)
-    if not faults:
-        return report
-    if report.verdict.severity < Verdict.MISMATCH.severity:
-        report = replace(
-            report,
-            verdict=Verdict.MISMATCH,
-            summary="the function is not safe inside a larger graph.",
-        )
-    return replace(report, causes=(*faults, *(c for c in report.causes if c.code != "backward")))
+    else:
+        # The other layouts are only compared with the first, and say less.
+        report = replace(reports[0], sensitivity=max(r.sensitivity or 0.0 for r in reports) or None)
+        return replace(report, unchecked=(*allowed_sentences(allow), *report.unchecked))
+    causes = [
+        c
+        for i, c in enumerate(report.causes)
+        if not faults or i < len(faults) or c.code != "backward"
+    ]
+    notes = (f"Found with {scenario.description}.", *report.notes)
+    return replace(report, causes=tuple(causes), notes=notes)
+
+
+def _source(
+    fn: Function, inputs: Sequence[Any], reference: Function | None, allow: Allow
+) -> RouteSource:
+    with torch.inference_mode(False):
+        model = Inputs(inputs)
+    if isinstance(fn, nn.Module) and reference is None:
+        model.add_module("fn", fn)
+    routes = Scenario("").route(fn), Scenario("").route(reference or fn)
+    always = tuple(switched_off(allow))
+    return RouteSource(model, trainable(model), routes[0], (), neighbours=routes, always=always)
 
 
 def _callable(name: str, function: Any) -> Function:
@@ -101,10 +118,9 @@ def _callable(name: str, function: Any) -> Function:
     return result
 
 
-def _checked_outputs(
-    trial: Trial, model: Inputs, fn: Function, reference: Function | None
-) -> list[Tensor]:
-    with trial.sandbox():
+def _checked_outputs(source: RouteSource, fn: Function, reference: Function | None) -> list[Tensor]:
+    model: Any = source.model
+    with source.sandbox():
         outputs, expected = (outputs_of(f(*model.fresh()[0])) for f in (fn, reference or fn))
     if not any(output.requires_grad for output in outputs):
         raise ValueError(
@@ -120,26 +136,25 @@ def _checked_outputs(
     return outputs
 
 
-def _hear(trial: Trial, fn: Function, reference: Function | None, scenario: Scenario) -> Report:
-    if reference is not None:
-        return examine(replace(trial, routes=(scenario.route(reference), scenario.route(fn))))
-    if scenario.layout == "dense":
-        return _against_differences(trial, fn, scenario)
-    # The dense case has been checked, so it is the reference for the same values laid out
-    # otherwise.
-    routes = scenario.route(_with_private_gradients(fn)), scenario.route(fn)
-    trial = replace(
-        trial, routes=routes, names=("a contiguous copy of the gradient", trial.names[1])
+def _hear(
+    source: RouteSource,
+    fn: Function,
+    reference: Function | None,
+    scenario: Scenario,
+    faults: list[Finding],
+) -> Report:
+    if reference is None and scenario.layout == "dense":
+        return _against_differences(source, fn, scenario, faults)
+    # The dense case has been checked, so it is the reference for the same values in other layouts.
+    a, b = (
+        replace(source, route=scenario.route(function))
+        for function in (reference or _with_private_gradients(fn), fn)
     )
-    report = judge(trial).report
-    if report.verdict is not Verdict.MISMATCH:
-        return replace(report, verdict=Verdict.IDENTICAL)
-    message = (
-        "backward gives another result when grad_output is not a contiguous tensor of its own."
-    )
-    return replace(
-        report, causes=(Cause("backward", "fn", message, "Call .contiguous() on grad_output."),)
-    )
+    name = "the reference" if reference else "a contiguous copy of the gradient"
+    report = examine(Pair((a, b), (name, _BACKWARD)), (), faults, causes=reference is not None)
+    if reference is not None or report.verdict is not Verdict.MISMATCH or faults:
+        return report
+    return replace(report, causes=(worded(Finding("backward", "fn", ("layout matters",))),))
 
 
 def _with_private_gradients(fn: Function) -> Function:
@@ -153,47 +168,51 @@ def _with_private_gradients(fn: Function) -> Function:
     return private
 
 
-def _against_differences(trial: Trial, fn: Function, scenario: Scenario) -> Report:
-    route = scenario.route(fn)
-    trial = replace(trial, routes=(route, route), names=(trial.names[1], trial.names[1]))
-    working, dtype, refusal = trial.run(0).grads, torch.float64, ""
-    try:
-        trial.run(0, dtype)
-    except Exception as error:
-        refusal = describe_error(error)
-    rows = Differences(trial, fn, scenario, None if refusal else dtype).rows()
-    verdict = max((row.verdict for row in rows.values()), key=lambda v: v.severity)
-    allowed = max(
-        (row.allowed for row in rows.values() if row.allowed and row.allowed < 1), default=1.0
-    )
-    evidence = (
-        f"fn fails in float64 ({refusal}), so the finite differences were taken in its "
-        "own precision. "
-        "This check is less sensitive."
-        if refusal
-        else "float64 finite differences in four directions an input, with an error estimate."
-    ) + f" It misses a relative error below about {allowed:.0e}."
-    bad = [name for name, row in rows.items() if row.verdict is Verdict.MISMATCH]
-    causes = nonfinite_op(trial, 0) if verdict is Verdict.NONFINITE else []
-    if absent := [name for name in bad if working[name] is None]:
-        message = f"backward gives None for {listing(absent)}, on which the outputs depend."
-        causes.append(Cause("missing_gradient", listing(absent), message, "Return its gradient."))
-    if wrong := [name for name in bad if name not in absent]:
-        message = f"the gradient for {listing(wrong)} is not the derivative of the forward pass."
-        causes.append(
-            Cause("backward", listing(wrong), message, "Check the formula for that input.")
+def _against_differences(
+    source: RouteSource, fn: Function, scenario: Scenario, faults: list[Finding]
+) -> Report:
+    differences = Differences(source, fn, scenario)
+    report = _judged(differences, source, fn, scenario, faults)
+    if not differences.kernels or report.verdict.severity > Verdict.INCONCLUSIVE.severity:
+        return report
+    # A kernel that the replay cannot follow may still take float64 inputs itself.
+    with suppress(Exception), source.sandbox():
+        source.model.double()
+        differences = Differences(source, fn, scenario)
+        wide = _judged(differences, source, fn, scenario, faults)
+        if not differences.kernels and wide.verdict is not Verdict.INCONCLUSIVE:
+            note = "fn runs code outside PyTorch's ops, so this result is for float64 inputs."
+            return replace(wide, notes=(note, *wide.notes))
+    return report
+
+
+def _judged(
+    differences: Differences,
+    source: RouteSource,
+    fn: Function,
+    scenario: Scenario,
+    faults: list[Finding],
+) -> Report:
+    pair = Pair(differences.sources(), ("finite differences", _BACKWARD))
+    report = examine(pair, (), faults, causes=False)
+    findings = []
+    if report.verdict is Verdict.NONFINITE:
+        live = replace(source, route=scenario.route(fn))
+        findings = nonfinite_op(replace(pair, sources=(live, live)), 1)
+    claimed, rows = pair.run(1, WORKING).grads, report.parameters.items()
+    wrong = [name for name, row in rows if row.verdict is Verdict.MISMATCH]
+    lost = [name for name, row in rows if row.verdict is Verdict.PRECISION_LOSS]
+    for code, claim, names in (
+        ("missing_gradient", "returns none", [name for name in wrong if claimed[name] is None]),
+        ("backward", "not a derivative", [name for name in wrong if claimed[name] is not None]),
+        ("ill_conditioned", "loses digits", lost),
+    ):
+        if names:
+            findings.append(Finding(code, listing(names), (claim,), {"names": names}))
+    evidence = "float64 finite differences in four directions an input, with an error estimate."
+    if differences.kernels:
+        evidence = (
+            f"finite differences in fn's own precision, since {differences.kernels[0]} has no "
+            "float64 replay. This check is less sensitive."
         )
-    if verdict is Verdict.PRECISION_LOSS:
-        lost = listing([name for name, row in rows.items() if row.verdict is verdict])
-        message = "the formula is right in float64, but loses its digits in the working precision."
-        causes.append(
-            Cause("ill_conditioned", lost, message, "Use a wider dtype or a stabler formula.")
-        )
-    details = {
-        Verdict.NONFINITE: "the gradient",
-        Verdict.PRECISION_LOSS: "has damaged the gradient",
-    }
-    summary = summary_of(
-        verdict, ("the backward pass", "finite differences"), details.get(verdict, "")
-    )
-    return Report(verdict, summary, evidence, rows, tuple(causes))
+    return replace(report, evidence=evidence, causes=(*report.causes, *map(worded, findings)))

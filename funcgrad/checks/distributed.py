@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,56 +12,45 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from funcgrad.causes.explain import explain
-from funcgrad.checks.compare import new_trial
-from funcgrad.checks.data_parallel import data_parallel_runs
-from funcgrad.checks.routes import whole_batch
-from funcgrad.inputs.arguments import LossFn, Names, Route, require_function
+from funcgrad.checks.examine import (
+    Allow,
+    allowed_codes,
+    examine,
+    route_sources,
+    switched_off,
+)
+from funcgrad.inputs.arguments import LossFn, Names, Route, require_function, trainable
 from funcgrad.inputs.batch import count_samples, fingerprint, take
 from funcgrad.inputs.losses import backward_total
-from funcgrad.judge.decide import Judgement, judge
-from funcgrad.judge.measure import distance
-from funcgrad.judge.nudge import Nudge
-from funcgrad.judge.reporting import summary_of
-from funcgrad.judge.rules import allowances
-from funcgrad.judge.trial import Context, Outcome, Trial
+from funcgrad.judge.hearing import hear
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
-from funcgrad.report.data import Cause, Report, Verdict
+from funcgrad.report.data import Report
 from funcgrad.report.tables import listing
-
-Runs = dict[torch.dtype | None, Outcome]
+from funcgrad.runs.finding import Finding
+from funcgrad.runs.request import Request
+from funcgrad.runs.run import Pair, Run, Source, Unavailable
+from funcgrad.sources.loops import whole_batch
+from funcgrad.sources.ranks import InStep, data_parallel, own_group
+from funcgrad.sources.route import RouteSource
+from funcgrad.state.interrupts import interruptible
 
 
 @dataclass(frozen=True)
-class _Recorded(Trial):
-    """Answers the judge's first runs of route B with those of the real ranks.
+class _Observable:
+    """The real ranks, with one process that plays them in turn for the causes' observers."""
 
-    Its further experiments depend on what each rank measures, so they must not communicate. They
-    use route B itself, which plays all the ranks in turn.
-    """
+    real: Source
+    played: Source | None
 
-    real: Runs = field(default_factory=dict)
-
-    def run(
-        self,
-        side: int,
-        dtype: torch.dtype | None = None,
-        *contexts: Context,
-        nudge: Nudge | None = None,
-    ) -> Outcome:
-        if side == 0 or dtype not in self.real or contexts:
-            return super().run(side, dtype, *contexts, nudge=nudge)
-        real = self.real[dtype]
-        if nudge is None:
-            return real
-        moved, still = super().run(1, dtype, nudge=nudge).grads, super().run(1, dtype).grads
-        grads = {
-            name: g if g is None or moved[name] is None else g + (moved[name] - still[name])  # type: ignore[operator]
-            for name, g in real.grads.items()
-        }
-        return replace(real, grads=grads)
+    def run(self, request: Request) -> Run:
+        if not request.observers:
+            return self.real.run(request)
+        if self.played is None:
+            raise Unavailable("cannot be observed")
+        return self.played.run(request)
 
 
+@interruptible
 def check_distributed(
     model: nn.Module,
     loss_fn: LossFn,
@@ -71,40 +59,59 @@ def check_distributed(
     process_group: dist.ProcessGroup | None = None,
     params: Names = None,
     timeout: float = 600.0,
+    allow: Allow = (),
 ) -> Report:
     """Judge real `DistributedDataParallel` over shards of `batch` against one process on all of it.
 
     Call it on every rank with the same whole batch; every rank gets the same report. Rank r takes
-    the r-th piece, as `torch.tensor_split` cuts them. `model` may be wrapped already. If a rank
+    the r-th piece, as `torch.tensor_split` cuts them. If `model` is wrapped already, its
+    communication hooks run too. If a rank
     fails or dies, the others raise within `timeout` seconds.
     """
     group = require_group(process_group, "check_distributed")
     check_timeout(timeout)
     gather = partial(gather_objects, group=group, timeout=timeout)
+    wrapper = model
     model = model.module if isinstance(model, DistributedDataParallel) else model
     seeds = gather(torch.get_rng_state())
     with together(group, timeout=timeout):
         require_function("loss_fn", loss_fn)
         shards = _shards(count_samples(batch), group.size())
         routes = whole_batch(loss_fn), _ranks_in_turn(loss_fn, shards, seeds)
-        trial = new_trial(
-            model, routes, batch, params, ("one process", "DistributedDataParallel"), "ranks"
-        )
+        allow, shard = allowed_codes(allow), shards[group.rank()]
+        whole, played = route_sources(model, routes, batch, params)
     if len(set(gather(fingerprint(batch)))) > 1:
         raise ValueError(
             "batch differs between the ranks. Pass the same whole batch on every rank: "
             "check_distributed cuts the shards itself."
         )
-    differing = _differing(gather({k: fingerprint(p) for k, p in model.named_parameters()}))
-    real = data_parallel_runs(trial, loss_fn, shards[group.rank()], group, timeout)
-    with trial.sandbox():
-        # From here on every rank works alike, so a loss that communicates still finds its peers.
-        _adopt_first_rank(model, gather, group.rank())
-        torch.set_rng_state(seeds[0])
-        with together(group, timeout=timeout):
-            report = _judged(trial, real, differing)
-    first: Report = gather(report)[0]
-    return first
+    faults = _differing(gather({k: fingerprint(p) for k, p in model.named_parameters()}))
+    with together(group, timeout=timeout):
+        unused = _has_unused(whole, loss_fn, shard)
+    unused = any(gather(unused))
+    with together(group, timeout=2 * timeout), own_group(group, timeout) as own:
+        across = replace(whole, route=data_parallel(loss_fn, shard, own, unused, wrapper))
+        single, real, in_turn = (InStep(s, own, timeout) for s in (whole, across, played))
+        names = ("one process", "DistributedDataParallel")
+        pair = Pair((single, real), names, "ranks", shards[-1].stop).remembered()
+        report = examine(pair, allow, faults, causes=False)
+        if report.ok or faults:
+            return report
+        # Played in turn, the ranks are not the same if the loss or a hook communicates.
+        control = Pair((in_turn, pair.sources[1])).under(*switched_off(allow))
+        faithful = hear(control).ruling.verdict.ok
+        observable = _Observable(pair.sources[1], in_turn if faithful else None)
+        return examine(replace(pair, sources=(pair.sources[0], observable)), allow)
+
+
+def _has_unused(whole: RouteSource, loss_fn: LossFn, shard: range) -> bool:
+    """A rehearsal without DDP, in which the user's errors surface while no rank waits."""
+
+    def alone(model: nn.Module, batch: Any) -> None:
+        backward_total(loss_fn(model, take(batch, count_samples(batch), shard)))
+
+    run = replace(whole, route=alone, params=trainable(whole.model)).run(Request())
+    return any(grad is None for grad in run.grads.values())
 
 
 def _shards(size: int, ranks: int) -> list[range]:
@@ -125,63 +132,16 @@ def _ranks_in_turn(loss_fn: LossFn, shards: list[range], seeds: list[torch.Tenso
     return route
 
 
-def _differing(prints: list[dict[str, bytes]]) -> dict[int, list[str]]:
-    """For each rank whose weights are not rank 0's, the parameters that differ."""
+def _differing(prints: list[dict[str, bytes]]) -> list[Finding]:
     if any(list(p) != list(prints[0]) for p in prints):
         raise ValueError(
             "model has different parameters on different ranks. Build the same on each."
         )
     names = {r: [k for k in p if p[k] != prints[0][k]] for r, p in enumerate(prints)}
-    return {rank: different for rank, different in names.items() if different}
-
-
-def _adopt_first_rank(model: nn.Module, gather: Callable[[Any], list[Any]], rank: int) -> None:
-    """Give the sandbox rank 0's weights and buffers."""
-    tensors = [*model.parameters(), *model.buffers()]
-    for tensor, prints in zip(
-        tensors, zip(*gather(list(map(fingerprint, tensors))), strict=True), strict=True
-    ):
-        if len(set(prints)) > 1:
-            tensor.detach().copy_(gather(None if rank else tensor.detach().cpu())[0])
-
-
-def _judged(trial: Trial, real: Runs, differing: dict[int, list[str]]) -> Report:
-    judgement = judge(_Recorded(**vars(trial), real=real))
-    report = judgement.report
-    causes = () if report.ok else explain(trial, judgement)
-    random = bool(causes) and causes[0].code == "randomness"
-    if report.verdict is Verdict.MISMATCH and not (
-        differing or random or _faithful(trial, real, judgement)
-    ):
-        causes = _from_real_runs(trial, real, judgement)
-    if not differing:
-        return replace(report, causes=causes)
-    rank, names = next(iter(differing.items()))
-    cause = Cause(
-        "forward",
-        f"rank {rank}: {listing(names)}",
-        f"the ranks' weights differ: {len(differing)} of them do not hold rank 0's.",
-        "Seed every rank alike or load the same checkpoint, and update the weights on every rank.",
-    )
-    summary = summary_of(Verdict.MISMATCH, trial.names) if report.ok else report.summary
-    verdict = Verdict.MISMATCH if report.ok else report.verdict
-    return replace(report, verdict=verdict, summary=summary, causes=(cause, *causes))
-
-
-def _faithful(trial: Trial, real: Runs, judgement: Judgement) -> bool:
-    """Whether playing the ranks in turn gives what they give. Not so if the loss communicates."""
-    if torch.float64 not in real:
-        return True
-    played, allowed = trial.run(1, torch.float64).grads, allowances(judgement.evidence)
-    return all(distance(g, played[k]) <= allowed[k] for k, g in real[torch.float64].grads.items())
-
-
-def _from_real_runs(trial: Trial, real: Runs, judgement: Judgement) -> tuple[Cause, ...]:
-    """The one cause that the ranks' final gradients can prove."""
-
-    def stored(*_: Any) -> None:
-        for name, grad in real[torch.float64].grads.items():
-            trial.params[name].grad = grad
-
-    causes = explain(replace(trial, routes=(trial.routes[0], stored)), judgement)
-    return tuple(cause for cause in causes if cause.code == "scale")
+    ranks = [rank for rank, different in names.items() if different]
+    return [
+        Finding(
+            "forward", f"rank {r}: {listing(names[r])}", ("weights differ",), {"count": len(ranks)}
+        )
+        for r in ranks[:1]
+    ]

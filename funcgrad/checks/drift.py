@@ -11,16 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.checks.compare import examine, new_trial
+from funcgrad.checks.examine import (
+    Allow,
+    allowed_codes,
+    examine,
+    pair_of,
+    route_sources,
+    switched_off,
+)
 from funcgrad.inputs.arguments import Names, Route, require_count, require_function
 from funcgrad.inputs.batch import private_copy
-from funcgrad.judge.decide import judge
-from funcgrad.judge.measure import ratio, sketch, unit_roundoff
-from funcgrad.judge.nudge import Nudge
-from funcgrad.judge.trial import Trial
-from funcgrad.report.data import Drift, Report, Verdict
+from funcgrad.judge.hearing import hear
+from funcgrad.judge.rules import over_training
+from funcgrad.replay.nudge import nudge_
+from funcgrad.report.data import Drift, Report
 from funcgrad.report.progress import progress_bar
 from funcgrad.report.tables import figure
+from funcgrad.runs.measure import sketch, unit_roundoff
+from funcgrad.runs.ratio import ratio
+from funcgrad.runs.request import Request
+from funcgrad.runs.run import first_run
+from funcgrad.sources.route import RouteSource
+from funcgrad.state.interrupts import interruptible
 from funcgrad.state.randomness import RandomState
 
 MakeOptimizer = Callable[[Any], torch.optim.Optimizer]
@@ -30,20 +42,26 @@ _MARGIN = 10
 
 class _Training:
     def __init__(
-        self, trial: Trial, batches: list[Any], optimizer: MakeOptimizer, bar: Any
+        self,
+        sources: list[RouteSource],
+        batches: list[Any],
+        optimizer: MakeOptimizer,
+        allow: list[str],
+        bar: Any,
     ) -> None:
-        self._trial, self._batches, self._optimizer, self._bar = trial, batches, optimizer, bar
+        self._sources, self._batches, self._optimizer, self._bar = sources, batches, optimizer, bar
+        self._allow, self._params = allow, list(sources[0].params.values())
         # Under autocast the rounding that matters is coarser than the weights' own.
-        self._size = 2 * max(judge(trial).evidence.units)
+        self._size = 2 * hear(pair_of(*sources)).evidence.unit
 
     def run(self, side: int, visit: Callable[[int], None], seed: int | None = None) -> None:
         """Train on copies. `visit` gets each step's number before it, and one more at the end.
 
         With a `seed` each gradient is taken at weights that are off by a rounding error.
         """
-        trial = self._trial
-        params = list(trial.params.values())
-        with trial.sandbox():
+        source, params = self._sources[side], self._params
+
+        def train(model: nn.Module, _: Any) -> None:
             optimizer = self._optimizer(params)
             if not isinstance(optimizer, torch.optim.Optimizer):
                 raise TypeError(
@@ -57,41 +75,51 @@ class _Training:
                 )
             for step, batch in enumerate(self._batches):
                 visit(step)
-                trial.model.zero_grad()
+                model.zero_grad()
                 with (
                     nullcontext()
                     if seed is None
-                    else _nudged(params, Nudge(step + seed * 10_007, self._size))
+                    else _nudged(params, step + seed * 10_007, self._size)
                 ):
-                    trial.routes[side](trial.model, private_copy(batch))
+                    source.route(model, private_copy(batch))
                 optimizer.step()
                 self._bar.update()
             visit(len(self._batches))
 
+        first_run(replace(source, route=train), Request().under(*switched_off(self._allow)))
+
     def path(self, side: int, seed: int | None = None) -> list[Tensor]:
         """A sketch of the weights after each step."""
         path: list[Tensor] = []
-        params = self._trial.params.values()
+        params = self._params
         self.run(side, lambda _: path.append(torch.cat([sketch(p) for p in params])), seed)
         return path[1:]
 
     def hearings(self, steps: set[int]) -> list[tuple[int, Report]]:
         """The routes compared at route A's weights. Only the first failure is explained."""
-        reports: list[tuple[int, Report]] = []
+        model, states = self._sources[0].model, {}
+        tensors = [*self._params, *model.buffers()]
 
         def visit(step: int) -> None:
             if step in steps:
-                trial = replace(self._trial, batch=self._batches[step])
-                failed = any(not report.ok for _, report in reports)
-                reports.append((step, judge(trial).report if failed else examine(trial)))
+                states[step] = [t.detach().to("cpu", copy=True) for t in tensors], RandomState()
 
         self.run(0, visit)
+        reports: list[tuple[int, Report]] = []
+        for step, (values, random_state) in states.items():
+            pair = pair_of(*(replace(s, batch=self._batches[step]) for s in self._sources))
+            with self._sources[0].sandbox():
+                for tensor, value in zip(tensors, values, strict=True):
+                    tensor.detach().copy_(value)
+                random_state.restore()
+                first = all(report.ok for _, report in reports)
+                reports.append((step, examine(pair, self._allow, causes=first)))
         return reports
 
 
 @contextmanager
-def _nudged(params: list[Tensor], nudge: Nudge) -> Iterator[None]:
-    values = [(p.detach().clone(), nudge.apply_(p).detach().clone()) for p in params]
+def _nudged(params: list[Tensor], seed: int, size: float) -> Iterator[None]:
+    values = [(p.detach().clone(), nudge_(p, seed, size).detach().clone()) for p in params]
     yield
     for parameter, (plain, moved) in zip(params, values, strict=True):
         # What the route itself wrote to the weights stays.
@@ -112,6 +140,7 @@ def _parting(distance: list[float], control: list[float], floor: float) -> int |
     return next((i for i in range(len(above)) if all(above[i : i + lasting])), None)
 
 
+@interruptible
 def check_drift(
     model: nn.Module,
     route_a: Route,
@@ -123,6 +152,7 @@ def check_drift(
     checkpoints: int = 5,
     params: Names = None,
     progress: bool = True,
+    allow: Allow = (),
 ) -> Report:
     """Train both routes from the same start, and judge whether they part faster than rounding.
 
@@ -152,10 +182,10 @@ def check_drift(
         random_state.restore()
     if not batches:
         raise ValueError("batches is empty. Pass one batch for each training step.")
-    trial = new_trial(model, (route_a, route_b), batches[0], params)
-    floor = unit_roundoff(trial.dtype) / 4
+    sources = route_sources(model, (route_a, route_b), batches[0], params)
+    floor = max(unit_roundoff(p.dtype) for p in sources[0].params.values()) / 4
     with progress_bar((controls + 3) * len(batches), "check_drift", "step", progress) as bar:
-        training = _Training(trial, batches, optimizer, bar)
+        training = _Training(sources, batches, optimizer, allowed_codes(allow), bar)
         paths = [list(training.path(side)) for side in (0, 1)]
         distance, control = _distances(paths[0], paths[1]), [0.0] * len(batches)
 
@@ -188,7 +218,9 @@ def _report(reports: list[tuple[int, Report]], drift: Drift) -> Report:
     step, report = (
         failed[0] if failed else max(reversed(reports), key=lambda r: r[1].verdict.severity)
     )
-    verdict, notes = report.verdict, report.notes
+    notes = report.notes
+    verdicts = [verdict for _, verdict in drift.checked]
+    verdict = over_training(verdicts, drift.parts_at is not None, any(drift.distance))
     runs = (
         "the runs part no faster than rounding alone makes them part"
         if drift.parts_at is None
@@ -198,13 +230,10 @@ def _report(reports: list[tuple[int, Report]], drift: Drift) -> Report:
     if failed and drift.parts_at is None:
         summary = f"at step {step}, with equal weights, {report.summary} So far {runs}."
     elif not failed and drift.parts_at is not None:
-        verdict = Verdict.INCONCLUSIVE
         notes += (
             "No comparison at equal weights fails. Look for state that the routes move "
             "differently, such as running statistics or random numbers, or raise checkpoints=.",
         )
-    elif verdict is Verdict.IDENTICAL and any(drift.distance):
-        verdict = Verdict.ROUNDING
     ends = (
         f"After {len(drift.distance)} steps the weights are "
         f"{figure(drift.distance[-1])} apart, and "

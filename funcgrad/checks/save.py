@@ -6,21 +6,29 @@ import math
 import os
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import float64, nn
+from torch import nn
 
-from funcgrad.checks.compare import new_trial
-from funcgrad.checks.files.safetensors_file import Provenance, write_safetensors
+from funcgrad.checks.examine import (
+    route_sources,
+)
 from funcgrad.inputs.arguments import Names, Route, require_function
-from funcgrad.judge.measure import Grads, combined, distance
-from funcgrad.judge.nudge import Nudge
-from funcgrad.judge.trial import Outcome, Trial
-from funcgrad.pytorch.source import describe_error
+from funcgrad.judge.evidence import Experiment
+from funcgrad.judge.hearing import foreseen, request_for
+from funcgrad.runs.measure import Grads, Sketches, combined, distance
+from funcgrad.runs.request import REPLAY, WORKING, Request
+from funcgrad.runs.run import Run, Source, Unavailable
+from funcgrad.sources.files.safetensors_file import Provenance, write_safetensors
+from funcgrad.state.interrupts import interruptible
+
+_DIGITS = request_for(Experiment.DIGITS, "float64")
 
 
+@interruptible
 def save_gradients(
     model: nn.Module,
     route: Route,
@@ -34,7 +42,8 @@ def save_gradients(
 
     `replay` is the second file's path. `True` puts `a.float64.safetensors` beside `a.safetensors`,
     and `False` saves no replay. Returns the paths written. No file is replaced until all are
-    complete. The route runs once as it is and twice in float64, and the model is left as it was.
+    complete. The route runs once as it is and about six times in float64, for the replay and
+    its noise. The model is left as it was.
 
     >>> from tempfile import TemporaryDirectory
     >>> import torch
@@ -48,19 +57,23 @@ def save_gradients(
     """
     require_function("route", route)
     paths = _targets(path, replay)
-    trial = new_trial(model, (route, route), batch, params)
-    working = trial.run(0)
+    (source,) = route_sources(model, [route], batch, params)
+    working = source.run(Request(keep="whole"))
     if all(grad is None for grad in working.grads.values()):
         raise ValueError(
             "route left no gradient in any parameter of model, so there is nothing to save. "
-            "Call backward() in it, and do not clear .grad afterwards."
+            "Call backward() in it, and only clear .grad after an optimizer's step."
         )
     provenance = Provenance(uuid.uuid4().hex, False, working.unit, False, {})
     contents = [(working.grads, provenance)]
     if len(paths) == 2:
-        wide, noise = _replay(trial, working.grads)
-        provenance = replace(provenance, unit_roundoff=wide.unit, leaked=wide.leaked, noise=noise)
-        contents = [(working.grads, provenance), (wide.grads, replace(provenance, is_replay=True))]
+        runs = _runs(source, working)
+        wide = runs[REPLAY]
+        noise = _moved(wide.sketches, runs.get(_DIGITS, wide).sketches)
+        leaked = bool(wide.constants or wide.kernels)
+        provenance = replace(provenance, unit_roundoff=wide.unit, leaked=leaked, noise=noise)
+        replayed = replace(provenance, is_replay=True, runs=runs)
+        contents = [(working.grads, provenance), (wide.grads, replayed)]
     _write_all(dict(zip(paths, contents, strict=True)))
     return paths
 
@@ -86,32 +99,36 @@ def _target(argument: str, value: Any) -> Path:
     return path
 
 
-def _replay(trial: Trial, working: Grads) -> tuple[Outcome, dict[str, float]]:
-    """The replay and its own noise, which the judge cannot measure later from a file."""
+def _runs(source: Source, working: Run) -> dict[Request, Run]:
+    """The replay and its probes, which a judge cannot make later from a file."""
     try:
-        wide = trial.run(0, float64)
-    except Exception as error:
+        wide = source.run(Request("float64", keep="whole"))
+    except Unavailable as error:
         raise ValueError(
-            f"route fails in float64 ({describe_error(error)}). Pass replay=False to save the "
-            "gradients alone, or use funcgrad.compare, which can judge without float64."
+            f"route {error}. Pass replay=False to save the gradients alone, or use "
+            "funcgrad.compare, which can judge without float64."
         ) from error
+    runs = {WORKING: working, REPLAY: wide}
+    for request in foreseen(working, wide):
+        with suppress(Unavailable):
+            runs[request] = source.run(request)
 
-    def moved(other: Grads) -> dict[str, float]:
-        return {name: distance(grad, other[name]) for name, grad in wide.grads.items()}
+    def moved(other: Run) -> float:
+        return combined(_moved(wide.sketches, other.sketches).values())
 
-    noise = moved(trial.run(0, float64, nudge=Nudge(0)).grads)
-    norm = combined(map(distance, wide.grads.values()))
-    floor = max(combined(moved(working).values()) / 100, 2.0**-30 * norm)
-    if (
-        combined(noise.values()) > floor
-        and combined(moved(trial.run(0, float64).grads).values()) > floor
-    ):
+    floor = max(moved(working) / 100, 2.0**-30 * combined(map(distance, wide.sketches.values())))
+    if moved(runs.get(_DIGITS, wide)) > floor and moved(source.run(Request("float64"))) > floor:
         raise ValueError(
             "route gives other gradients when run again from the same weights, batch and random "
             "state, so it has no replay. Reset the counter, iterator or generator that it reads "
             "at its start, or pass replay=False."
         )
-    return wide, {name: value for name, value in noise.items() if math.isfinite(value)}
+    return runs
+
+
+def _moved(a: Sketches, b: Sketches) -> dict[str, float]:
+    distances = {name: distance(a[name], b[name]) for name in a}
+    return {name: value for name, value in distances.items() if math.isfinite(value)}
 
 
 def _write_all(contents: Mapping[Path, tuple[Grads, Provenance]]) -> None:

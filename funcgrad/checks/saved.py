@@ -8,29 +8,15 @@ from pathlib import Path
 
 import torch
 
-from funcgrad.checks.files.align import aligned
-from funcgrad.checks.files.precision import fits_in, working_unit
-from funcgrad.checks.files.read import GradientFile, read_gradients
-from funcgrad.checks.saved_causes import Files, proven_causes, replayed_causes
-from funcgrad.checks.saved_replays import (
-    SAVE_AGAIN,
-    is_certain,
-    is_vouched,
-    require_plausible,
-    require_replay,
-)
-from funcgrad.judge import rules
-from funcgrad.judge.evidence import Evidence
-from funcgrad.judge.reporting import report_of, summary_of
+from funcgrad.checks.examine import examine
+from funcgrad.checks.false_replays import require_computed, require_plausible, require_replay
+from funcgrad.judge.hearing import hear
 from funcgrad.report.data import Report, Verdict
 from funcgrad.report.tables import listing
-
-_NAMES = ("A", "B")
-_HOW_TO_REPLAY = (
-    "Only a float64 replay tells rounding from a bug. On each side, call "
-    "funcgrad.save_gradients(model, route, batch, 'a.safetensors'), which also writes "
-    "a.float64.safetensors. Then add --replay a.float64.safetensors b.float64.safetensors."
-)
+from funcgrad.runs.run import Pair
+from funcgrad.sources.file import file_source, is_vouched
+from funcgrad.sources.files.align import aligned
+from funcgrad.sources.files.read import GradientFile, read_gradients
 
 
 def compare_saved(
@@ -46,93 +32,35 @@ def compare_saved(
             f"neither {paths[0]} nor {paths[1]} holds a gradient: every entry is None or empty. "
             "Save them after backward() and before zero_grad()."
         )
+    shapes = {k: grad for file in loaded for k, grad in file.grads.items() if grad is not None}
+
+    def pair(partners: Sequence[GradientFile | None]) -> Pair:
+        a, b = (file_source(files[s], partners[s], autocast, shapes) for s in (0, 1))
+        return Pair((a, b), ("A", "B"))
+
     for file, replay in zip(files, replays, strict=False):
         require_replay(file, replay)
-    units = [working_unit(file, autocast) for file in files]
-    evidence = replace(Evidence.of(files[0].grads, files[1].grads, max(units)), units=units)
-    report = _as_computed(evidence, files)
+    report, notes = examine(pair([None, None])), []
+    basis = f"A is {paths[0]} and B is {paths[1]}. No float64 replay was used."
     if replays and report.verdict is not Verdict.NONFINITE:
-        report = _replayed(evidence, files, replays, report)
-    skipped = [
+        replayed = pair(replays)
+        require_plausible(hear(replayed).evidence, files, replays)
+        plain, report = report, examine(replayed)
+        if report.verdict is Verdict.MISMATCH and plain.verdict is not Verdict.MISMATCH:
+            for file, replay in zip(files, replays, strict=True):
+                require_computed(file, replay)
+        if report.verdict is Verdict.PRECISION_LOSS and not all(map(is_vouched, files, replays)):
+            notes.append(
+                "This takes it on trust that each replay ran the same code as its partner. If the "
+                "gradients were computed under autocast, say so with --autocast."
+            )
+        basis = (
+            f"A is {paths[0]} and B is {paths[1]}. Their float64 replays are {replays[0].path} "
+            f"and {replays[1].path}."
+        )
+    notes += [
         f"Ignored in {file.path}, being no floating-point tensors: {listing(file.skipped)}."
         for file in files
         if file.skipped
     ]
-    return replace(
-        report,
-        evidence=f"A is {paths[0]} and B is {paths[1]}. {report.evidence}",
-        notes=(*report.notes, *skipped),
-    )
-
-
-def _as_computed(evidence: Evidence, files: Files) -> Report:
-    verdict = rules.verdict_of(evidence)
-    report = report_of(evidence, verdict, _NAMES, "No float64 replay was used.")
-    if verdict is not Verdict.INCONCLUSIVE:
-        return report
-    findings = proven_causes(evidence, files)
-    if not findings:
-        return replace(report, notes=(*report.notes, _HOW_TO_REPLAY))
-    wrong = {name for _, names in findings for name in names}
-    return replace(
-        report,
-        verdict=Verdict.MISMATCH,
-        summary=summary_of(Verdict.MISMATCH, _NAMES),
-        causes=tuple(cause for cause, _ in findings),
-        parameters={
-            name: replace(row, verdict=Verdict.MISMATCH) if name in wrong else row
-            for name, row in report.parameters.items()
-        },
-    )
-
-
-def _replayed(evidence: Evidence, files: Files, replays: Files, plain: Report) -> Report:
-    for side, replay in enumerate(replays):
-        evidence.add_replay(side, files[side].grads, replay.grads)
-        evidence.leaked |= bool(replay.provenance and replay.provenance.leaked)
-    evidence.add_replay_gap(replays[0].grads, replays[1].grads, torch.float64)
-    require_plausible(evidence, files, replays)
-    _add_noise(evidence, replays)
-    verdict, notes = rules.verdict_of(evidence), []
-    unsure = [r for file, r in zip(files, replays, strict=True) if not is_vouched(file, r)]
-    if unsure and verdict is Verdict.MISMATCH:
-        for replay in unsure:
-            if _is_only_widened(replay):
-                if plain.verdict is Verdict.MISMATCH:
-                    return plain
-                raise ValueError(
-                    f"{replay.path} holds only float32 values, so it was converted to float64 and "
-                    f"not computed in it. {SAVE_AGAIN}"
-                )
-        if not is_certain(evidence):
-            verdict = Verdict.INCONCLUSIVE
-            notes.append(
-                "The replays differ, but by so little that a float32 step left in them would "
-                f"explain it. {SAVE_AGAIN}"
-            )
-    if unsure and verdict is Verdict.PRECISION_LOSS:
-        notes.append(
-            "This takes it on trust that each replay ran the same code as its partner. If the "
-            "gradients were computed under autocast, say so with --autocast."
-        )
-    basis = f"Their float64 replays are {replays[0].path} and {replays[1].path}."
-    report = report_of(evidence, verdict, _NAMES, basis, notes)
-    if verdict is not Verdict.MISMATCH:
-        return report
-    return replace(report, causes=tuple(cause for cause, _ in replayed_causes(evidence, replays)))
-
-
-def _add_noise(evidence: Evidence, replays: Files) -> None:
-    """Use the saved noise where the judge would have measured it."""
-    already_wide = max(evidence.units) == rules.DOUBLE
-    if not (already_wide or rules.doubtful(evidence)):
-        return
-    for name, f in evidence.figures.items():
-        f.noise = [r.provenance.noise[name] if r.provenance else 0.0 for r in replays]
-        if already_wide:
-            f.errors = list(map(max, f.errors, f.noise))
-
-
-def _is_only_widened(replay: GradientFile) -> bool:
-    tensors = [tensor for tensor in replay.tensors if tensor.any()]
-    return bool(tensors) and all(fits_in(tensor, torch.float32) for tensor in tensors)
+    return replace(report, evidence=basis, notes=(*report.notes, *notes))

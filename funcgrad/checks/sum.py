@@ -9,8 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.checks.compare import examine, new_trial
-from funcgrad.checks.routes import in_pieces, whole_batch
+from funcgrad.checks.examine import (
+    Allow,
+    allowed_codes,
+    examine,
+    pair_of,
+    route_sources,
+    switched_off,
+)
 from funcgrad.checks.sum_table import SumTable
 from funcgrad.gradients.engine import FallbackWarning, check_options
 from funcgrad.gradients.losses.per_loss import rows_on_graph
@@ -19,12 +25,17 @@ from funcgrad.gradients.samples.per_sample import per_sample_grads
 from funcgrad.inputs.arguments import LossFn, Names, require_choice, require_function
 from funcgrad.inputs.batch import count_samples, spans
 from funcgrad.inputs.losses import backward_total, separate_losses, total_loss
-from funcgrad.judge.measure import Grads, combined, distance
-from funcgrad.judge.trial import Trial
 from funcgrad.report.data import Report
+from funcgrad.runs.measure import Grads, combined, distance
+from funcgrad.runs.request import Request
+from funcgrad.runs.run import first_run
+from funcgrad.sources.loops import in_pieces, whole_batch
+from funcgrad.sources.route import RouteSource
+from funcgrad.state.interrupts import interruptible
 from funcgrad.summation.reduce import METHODS, check_method, reduce_sum
 
 
+@interruptible
 def check_sum(
     model: nn.Module,
     loss_fn: LossFn,
@@ -35,6 +46,7 @@ def check_sum(
     params: Names = None,
     chunk_size: int | None = None,
     engine: str = "auto",
+    allow: Allow = (),
 ) -> Report:
     """Judge the sum of the parts' gradients against one ordinary backward pass of the total.
 
@@ -53,9 +65,10 @@ def check_sum(
     check_options(engine, chunk_size)
     n = count_samples(batch) if over == "samples" else 0
     names = ("the joint pass", "the per-loss sum")
-    trial = new_trial(model, (whole_batch(loss_fn),) * 2, batch, params, names, over)
+    allow = allowed_codes(allow)
+    (whole,) = route_sources(model, [whole_batch(loss_fn)], batch, params)
     options: dict[str, Any] = {
-        "params": list(trial.params),
+        "params": list(whole.params),
         "chunk_size": chunk_size,
         "engine": engine,
     }
@@ -66,9 +79,11 @@ def check_sum(
         # The same forward pass as the joint gradient's, so dropout draws the same masks.
         return rows_on_graph(loss_fn(model, batch), model, **options)
 
-    joint, total = _joint(trial, loss_fn)
-    with trial.sandbox() as own:
-        grads = parts(model, own)
+    request = Request(keep="whole").under(*switched_off(allow))
+    joint, total = _joint(whole, loss_fn, request)
+    found: list[Gradients] = []
+    first_run(replace(whole, route=lambda m, b: found.append(parts(m, b))), request)
+    grads = found.pop()
     reduction, note = _reduction(grads, joint, total) if over == "samples" else ("sum", "")
     divisor = n if reduction == "mean" else 1
     table, ran, count = _table(grads, joint, divisor), str(grads.engine), len(grads.labels)
@@ -79,7 +94,7 @@ def check_sum(
             warnings.simplefilter("ignore", FallbackWarning)  # It has been given above.
             grads = parts(model, batch)
         for name, total in grads.sum(method, _weights(count, divisor)).items():
-            trial.params[name].grad = total
+            whole.params[name].grad = total
 
     def one_by_one(model: nn.Module, batch: Any) -> None:
         for term in separate_losses(loss_fn(model, batch)).terms:
@@ -87,10 +102,8 @@ def check_sum(
 
     plain = in_pieces(loss_fn, spans(n, 1), divisor) if over == "samples" else one_by_one
     names = (names[0], f"the per-sample {reduction}") if over == "samples" else names
-    judged, observable = (
-        replace(trial, routes=(trial.routes[0], b), names=names) for b in (summed, plain)
-    )
-    report = table.added_to(examine(judged, observable), method)
+    pair = pair_of(whole, replace(whole, route=summed, plain=plain), names=names, pieces=over)
+    report = table.added_to(examine(pair, allow), method)
     notes = [note] if note else []
     if count == 1:
         notes.append(f"There is only one part, so nothing was added. Give several {over}.")
@@ -102,7 +115,7 @@ def check_sum(
     )
 
 
-def _joint(trial: Trial, loss_fn: LossFn) -> tuple[Grads, float]:
+def _joint(whole: RouteSource, loss_fn: LossFn, request: Request) -> tuple[Grads, float]:
     totals = []
 
     def route(model: nn.Module, batch: Any) -> None:
@@ -110,7 +123,7 @@ def _joint(trial: Trial, loss_fn: LossFn) -> tuple[Grads, float]:
         totals.append(float(loss.detach()))
         backward_total(loss)
 
-    return replace(trial, routes=(route, route)).run(0).grads, totals[0]
+    return first_run(replace(whole, route=route), request).grads, totals[0]
 
 
 def _reduction(grads: Gradients, joint: Grads, total: float) -> tuple[str, str]:

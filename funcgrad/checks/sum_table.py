@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from funcgrad.judge.measure import combined, distance, ratio
 from funcgrad.report.data import Report, SumFigures
+from funcgrad.runs.measure import combined, distance
+from funcgrad.runs.ratio import ratio
 
 
 class SumTable:

@@ -28,6 +28,11 @@ def trainable(model: nn.Module, params: Names = None) -> dict[str, Tensor]:
             "model has no trainable parameter. Call requires_grad_(True) on those to differentiate."
         )
     for name, parameter in found.items():
+        if hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened"):
+            raise TypeError(
+                f"parameter {name!r} of model is sharded over ranks, which this call cannot take. "
+                "Pass the model before it is sharded, or check the script with funcgrad audit."
+            )
         if not nn.parameter.is_lazy(parameter) and parameter.is_inference():
             raise ValueError(
                 f"parameter {name!r} of model was made under torch.inference_mode, so it can have "

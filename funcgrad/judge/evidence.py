@@ -1,85 +1,137 @@
-"""The measurements that a verdict rests on. A and B are the gradients, A' and B' their replays."""
+"""The numbers that a verdict rests on. A and B are the gradients, A' and B' their replays."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-import torch
+Both = tuple[float, float]
+"""A figure for each route."""
 
-from funcgrad.judge.measure import Grads, combined, distance
+
+class Experiment(Enum):
+    """What the judge can ask for, beyond one working run of each route."""
+
+    REPLAY = auto()
+    NARROW_REPLAY = auto()
+    """In float32, for a half-precision model whose float64 shadows do not fit."""
+    FIT = auto()
+    """How nearly B is a multiple of A, when the routes cannot be run again."""
+    REPEAT = auto()
+    REPEAT_WORKING = auto()
+    DIGITS = auto()
+    CONSTANTS = auto()
+    KERNELS = auto()
+    FOLLOW = auto()
 
 
-@dataclass
+@dataclass(frozen=True)
+class Response:
+    """How far a nudge moved things, at most."""
+
+    routes: Both = (0.0, 0.0)
+    gap: float = 0.0
+    """Of the difference between the routes."""
+
+
+@dataclass(frozen=True)
 class Figures:
-    """Absolute L2 norms for one parameter. Lists have an entry for each route."""
+    """Absolute L2 norms for one parameter. Without a replay, A' and B' are A and B."""
 
-    norms: list[float]
+    size: int
+    absent: tuple[bool, bool]
+    """Whether `.grad` is None."""
+    norms: Both
     gap: float
     """|A - B|"""
-    size: int
-    errors: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    """|A - A'| and |B - B'|"""
-    replay_norms: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    replay_gap: float = 0.0
+    replay_norms: Both
+    replay_gap: float
     """|A' - B'|"""
-    noise: list[float] = field(default_factory=lambda: [0.0, 0.0])
-    """How far nudging the inputs by a rounding error moves each replay."""
-    data_noise: float = 0.0
-    """How far A' - B' moves when only data and constants move by a working rounding error."""
+    errors: Both = (0.0, 0.0)
+    """|A - A'| and |B - B'|"""
+    gap_error: float = 0.0
+    """|(A - B) - (A' - B')|: what rounding added to the difference."""
+    uncertainty: float = 0.0
+    responses: Mapping[Experiment, Response] = field(default_factory=dict)
+    """For CONSTANTS, scaled to a relative nudge of 1."""
+    cosine: float = 0.0
+    distinct: int = 0
+    """How many different sizes A's larger entries have."""
 
     @property
     def finite(self) -> bool:
         return all(map(math.isfinite, self.norms))
 
+    @property
+    def norm(self) -> float:
+        return max(self.replay_norms)
 
-@dataclass
+    def response(self, experiment: Experiment) -> Response:
+        return self.responses.get(experiment, Response())
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The tensors that were rounded before the runs began."""
+
+    unit: float = 0.0
+    """The coarsest of those that only one route reads, or else of all. 0 if there are none."""
+    one_sided: bool = False
+    cached: float = 0.0
+    """If one route alone reads more than a scalar, that may be a result which the other computes.
+    Then this is the routes' own unit roundoff."""
+
+
+@dataclass(frozen=True)
 class Evidence:
-    """Filled step by step, so that the four gradients need not be in memory at once."""
-
-    figures: dict[str, Figures]
-    identical: bool
-    units: list[float]
+    figures: Mapping[str, Figures]
+    units: Both
     """Each route's unit roundoff."""
-    absent: list[set[str]]
-    """For each route, the parameters whose `.grad` is None."""
-    replay_dtype: torch.dtype | None = None
-    """float64 for a true replay. Otherwise the "replays" only differ from A and B by widening."""
-    leaked: bool = False
-
-    @classmethod
-    def of(cls, a: Grads, b: Grads, unit: float) -> Evidence:
-        figures = {}
-        for name in a:
-            x, y = a[name], b[name]
-            size = max(g.numel() if g is not None else 0 for g in (x, y))
-            figures[name] = Figures([distance(x), distance(y)], distance(x, y), size)
-        absent = [{name for name, g in grads.items() if g is None} for grads in (a, b)]
-        if len(absent[0] & absent[1]) == len(figures):
-            raise ValueError(
-                "neither route left a gradient in any parameter of model, so there is nothing to "
-                "compare. Call backward() on a loss of the model that the route is given, and do "
-                "not clear .grad afterwards."
-            )
-        identical = absent[0] == absent[1] and not any(f.gap for f in figures.values())
-        return cls(figures, identical, [unit, unit], absent)
-
-    def add_replay(self, side: int, working: Grads, replay: Grads) -> None:
-        for name, figures in self.figures.items():
-            figures.errors[side] = distance(working[name], replay[name])
-            figures.replay_norms[side] = distance(replay[name])
-
-    def add_replay_gap(self, a: Grads, b: Grads, dtype: torch.dtype) -> None:
-        self.replay_dtype = dtype
-        for name, figures in self.figures.items():
-            figures.replay_gap = distance(a[name], b[name])
+    precision: float | None = None
+    """The unit roundoff of the replays, if there are any."""
+    constants: Constants = Constants()
+    kernels: bool = False
+    """Whether the replays hold values from code that they could not follow."""
+    vouched: bool = True
+    followed: Mapping[str, Figures] | None = None
+    """Against replays whose maxima, ReLUs and comparisons fall as in the working runs."""
+    faults: int = 0
+    """How many faults the check has seen directly, which no comparison of gradients excuses."""
+    done: Mapping[Experiment, int] = field(default_factory=dict)
+    refused: frozenset[Experiment] = frozenset()
 
     @property
-    def replayed(self) -> bool:
-        return self.replay_dtype == torch.float64
+    def unit(self) -> float:
+        return max(self.units)
+
+    @property
+    def identical(self) -> bool:
+        return all(not f.gap and f.absent[0] == f.absent[1] for f in self.figures.values())
+
+    @property
+    def top(self) -> float:
+        """The norm of the largest parameter's gradient."""
+        return max(f.norm for f in self.figures.values())
+
+    @property
+    def norm(self) -> float:
+        return max(self.replay_norm(0), self.replay_norm(1))
+
+    @property
+    def gap(self) -> float:
+        return math.hypot(*(f.gap for f in self.figures.values()))
+
+    @property
+    def replay_gap(self) -> float:
+        return math.hypot(*(f.replay_gap for f in self.figures.values()))
 
     def error(self, side: int) -> float:
-        return combined(f.errors[side] for f in self.figures.values())
+        return math.hypot(*(f.errors[side] for f in self.figures.values()))
 
     def replay_norm(self, side: int) -> float:
-        return combined(f.replay_norms[side] for f in self.figures.values())
+        return math.hypot(*(f.replay_norms[side] for f in self.figures.values()))
+
+    def can_try(self, experiment: Experiment, times: int = 1) -> bool:
+        return experiment not in self.refused and self.done.get(experiment, 0) < times

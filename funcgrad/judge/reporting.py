@@ -1,76 +1,76 @@
-"""Turns evidence and a verdict into a `Report`."""
+"""Puts a judgement into words and rows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from funcgrad.judge import rules
-from funcgrad.judge.evidence import Evidence, Figures
-from funcgrad.judge.measure import combined, ratio
-from funcgrad.report.data import ParameterFigures, Report, Verdict
-from funcgrad.report.tables import listing
+from funcgrad.judge.allowances import DOUBLE, SINGLE, allowances, errors_of, sensitivities
+from funcgrad.judge.damage import RUINED, damaged_sides, is_damaged, relative_errors, zero_on_paper
+from funcgrad.judge.evidence import Evidence, Experiment, Figures
+from funcgrad.judge.hearing import NEARBY, Judgement
+from funcgrad.report.data import Report
+from funcgrad.report.fields import ParameterFigures, Verdict
+from funcgrad.report.tables import digits, digits_text, listing
+from funcgrad.runs.ratio import ratio
 
-REPLAYED = "both routes were run again entirely in float64, and compared parameter by parameter."
+_NOTES = {
+    "varies": "Run twice from the same weights, batch and random state, {name} does not repeat "
+    "itself. Look for a counter, an iterator, a clock or an unseeded generator that it reads, and "
+    "reset that at the start of the route.",
+    "tipped": "Rounding tipped a maximum, a ReLU or a comparison, which moves these gradients far "
+    "from their float64 values. With those decided alike, the rest is ordinary rounding.",
+    "strayed": "In float64 the routes fall on different sides of a tie or a threshold. With those "
+    "decided as in the real runs, they agree.",
+    "rounded beforehand": "The gap stays in float64, and comes from values that {name} takes "
+    "already rounded: a table, a buffer, a cached result or a kernel's output.",
+    "blind": "Rounding alone moves these gradients so far that it would hide a bug.",
+    "unprobed": "The replays differ, but by no more than rounding that they could not remove, and "
+    "that rounding could not be measured.",
+    "unvouched": "The replays differ, but by so little that a float32 step left in them would "
+    "explain it. Save each pair with funcgrad.save_gradients(model, route, batch, path).",
+    "bare": "Only a float64 replay tells rounding from a bug. On each side, call "
+    "funcgrad.save_gradients(model, route, batch, 'a.safetensors'), which also writes "
+    "a.float64.safetensors. Then add --replay a.float64.safetensors b.float64.safetensors.",
+}
+_PRECISION_NAMES = {DOUBLE: "float64", SINGLE: "float32"}
 
 
-def digits(error: float, unit: float = rules.DOUBLE) -> float:
-    """Correct decimal digits at a relative error, and no more than the dtype holds."""
-    return max(0.0, -math.log10(max(error, unit)))
-
-
-def digits_text(error: float) -> str:
-    count = digits(error)
-    return "no correct digit" if count < 0.5 else f"{count:.1f} correct digits"
-
-
-def summary_of(verdict: Verdict, names: tuple[str, str], detail: str = "") -> str:
-    both = f"{names[0]} and {names[1]}"
-    return {
-        Verdict.IDENTICAL: f"{both} agree bit for bit.",
-        Verdict.ROUNDING: f"{both} differ only by rounding.",
-        Verdict.PRECISION_LOSS: f"{both} are the same mathematics, but rounding {detail}.",
-        Verdict.MISMATCH: f"{both} are different mathematics{detail}.",
-        Verdict.NONFINITE: f"there is a NaN or an infinity in {detail}.",
-        Verdict.INCONCLUSIVE: f"the evidence cannot tell whether {both} agree.",
-    }[verdict]
-
-
-def report_of(
-    evidence: Evidence,
-    verdict: Verdict,
-    names: tuple[str, str],
-    basis: str = REPLAYED,
-    notes: Sequence[str] = (),
-) -> Report:
-    figures = evidence.figures.values()
-    measured = evidence.replay_dtype is not None
-    allowed = rules.allowances(evidence) if measured else {}
+def report_of(judgement: Judgement) -> Report:
+    evidence, verdict = judgement.evidence, judgement.ruling.verdict
+    measured = verdict is not Verdict.NONFINITE and not rules.is_bare(evidence)
+    allowed = allowances(evidence) if measured else {}
+    wrong = set(rules.mismatched(evidence) if verdict is Verdict.MISMATCH else ())
     rows = {
-        name: _row(f, allowed.get(name), evidence, verdict) for name, f in evidence.figures.items()
+        name: _row(f, allowed.get(name), name in wrong, judgement)
+        for name, f in evidence.figures.items()
     }
-    norm = max(combined(f.norms[side] for f in figures) for side in (0, 1))
-    replay_norm = max(evidence.replay_norm(0), evidence.replay_norm(1))
+    norm = max(math.hypot(*(f.norms[s] for f in evidence.figures.values())) for s in (0, 1))
+    errors = [errors_of(f, evidence) for f in evidence.figures.values()]
+    rounding = sum(math.hypot(*column) for column in zip(*errors, strict=True))
+    reach = _reach(judgement) if measured else {}
     return Report(
         verdict,
-        summary_of(verdict, names, _detail(evidence, verdict, names)),
-        basis,
+        _summary(judgement, len(wrong)),
+        _basis(judgement),
         rows,
-        notes=(*notes, *_notes(evidence, verdict, names)),
-        gap=ratio(combined(f.gap for f in figures), norm),
-        replay_gap=ratio(combined(f.replay_gap for f in figures), replay_norm)
-        if evidence.replayed
+        notes=tuple(_notes(judgement)),
+        gap=ratio(evidence.gap, norm),
+        replay_gap=ratio(evidence.replay_gap, evidence.norm)
+        if evidence.precision == DOUBLE
         else None,
-        rounding=ratio(evidence.error(0) + evidence.error(1), norm) if evidence.replayed else None,
+        rounding=ratio(rounding, norm) if evidence.precision else None,
+        sensitivity=max(reach.values(), default=None),
+        unchecked=tuple(_unchecked(judgement, reach if measured else None)),
     )
 
 
-def _row(f: Figures, allowed: float | None, evidence: Evidence, whole: Verdict) -> ParameterFigures:
-    norm, replay_norm = max(f.norms) if f.finite else sum(f.norms), max(f.replay_norms)
-    error = ratio(max(f.errors), replay_norm)
+def _row(f: Figures, allowed: float | None, wrong: bool, judgement: Judgement) -> ParameterFigures:
+    evidence, whole = judgement.evidence, judgement.ruling.verdict
+    norm = max(f.norms) if f.finite else sum(f.norms)
     if not f.finite:
         verdict = Verdict.NONFINITE
-    elif whole is Verdict.MISMATCH and allowed is not None and f.replay_gap > allowed:
+    elif wrong:
         verdict = Verdict.MISMATCH
     elif whole is Verdict.PRECISION_LOSS and _shares_damage(f, evidence):
         verdict = Verdict.PRECISION_LOSS
@@ -80,68 +80,142 @@ def _row(f: Figures, allowed: float | None, evidence: Evidence, whole: Verdict) 
         verdict = Verdict.INCONCLUSIVE
     else:
         verdict = Verdict.ROUNDING
+    error = ratio(max(errors_of(f, evidence)), f.norm)
     return ParameterFigures(
         norm,
         f.gap,
         ratio(f.gap, norm),
-        ratio(f.replay_gap, replay_norm) if evidence.replayed else None,
-        None if allowed is None else ratio(allowed, replay_norm),
-        digits(error, min(evidence.units)) if evidence.replayed and (norm or replay_norm) else None,
+        ratio(f.replay_gap, f.norm) if evidence.precision == DOUBLE else None,
+        None if allowed is None else ratio(allowed, f.norm),
+        digits(error, min(evidence.units)) if evidence.precision and (norm or f.norm) else None,
         verdict,
     )
 
 
 def _shares_damage(f: Figures, evidence: Evidence) -> bool:
-    norm = max(f.replay_norms)
-    if rules.zero_on_paper(norm, max(f.errors), max(evidence.units)):
-        return max(f.errors) > rules.RUINED * evidence.replay_norm(0) / 2
-    errors = [ratio(error, norm) for error in f.errors]
-    return any(rules.is_damaged(errors[s], errors[1 - s], evidence.units[s]) for s in (0, 1))
+    if zero_on_paper(f.norm, max(f.errors), evidence.unit):
+        return max(f.errors) > RUINED * evidence.norm / 2
+    errors = [ratio(error + f.replay_gap, f.norm) for error in f.errors]
+    return any(
+        is_damaged(errors[s], ratio(f.errors[1 - s], f.norm), evidence.units[s]) for s in (0, 1)
+    )
 
 
-def _detail(evidence: Evidence, verdict: Verdict, names: tuple[str, str]) -> str:
-    if verdict is Verdict.NONFINITE:
-        figures = evidence.figures.values()
-        bad = [
-            n for s, n in enumerate(names) if not all(math.isfinite(f.norms[s]) for f in figures)
-        ]
-        return " and in ".join(bad)
-    if verdict is Verdict.MISMATCH:
-        count, total = len(rules.mismatched(evidence)), len(evidence.figures)
-        return f", in {count} of {total} gradients" if count < total else ""
-    if verdict is not Verdict.PRECISION_LOSS:
-        return ""
-    sides, errors = rules.damaged_sides(evidence), rules.relative_errors(evidence)
+def _summary(judgement: Judgement, wrong: int) -> str:
+    evidence, ruling, names = judgement.evidence, judgement.ruling, judgement.pair.names
+    both, total = f"{names[0]} and {names[1]}", len(evidence.figures)
+    match ruling.verdict:
+        case Verdict.IDENTICAL:
+            return f"{both} agree bit for bit."
+        case Verdict.ROUNDING:
+            return f"{both} differ only by rounding."
+        case Verdict.PRECISION_LOSS:
+            return f"{both} are the same mathematics, but rounding {_damage(judgement)}."
+        case Verdict.MISMATCH if ruling.reason == "fault":
+            return f"there is a fault that comparing {both} does not show."
+        case Verdict.MISMATCH:
+            where = f", in {wrong} of {total} gradients" if wrong < total else ""
+            return f"{both} are different mathematics{where}."
+        case Verdict.NONFINITE:
+            figures = evidence.figures.values()
+            bad = [s for s in (0, 1) if not all(math.isfinite(f.norms[s]) for f in figures)]
+            return f"there is a NaN or an infinity in {' and in '.join(names[s] for s in bad)}."
+    return f"the evidence cannot tell whether {both} agree."
+
+
+def _damage(judgement: Judgement) -> str:
+    evidence, names = judgement.evidence, judgement.pair.names
+    sides, errors = damaged_sides(evidence), relative_errors(evidence)
+    if not sides:
+        left = digits_text(ratio(evidence.replay_gap, evidence.norm))
+        return f"has left {left} in {names[judgement.ruling.side]}"
     who = "both" if len(sides) == 2 else names[sides[0]]
-    worst = max(errors[side] for side in sides)
-    if not any(rules.is_damaged(errors[s], errors[1 - s], evidence.units[s]) for s in sides):
+    if not any(is_damaged(errors[s], errors[1 - s], evidence.units[s]) for s in sides):
         return f"has ruined some parameters' gradients in {who}"
-    return f"has left {digits_text(worst)} in {who}"
+    return f"has left {digits_text(max(errors[side] for side in sides))} in {who}"
 
 
-def _notes(evidence: Evidence, verdict: Verdict, names: tuple[str, str]) -> list[str]:
-    notes = []
-    if idle := [n for n in evidence.figures if n in evidence.absent[0] & evidence.absent[1]]:
-        notes.append(f"Neither route gives a gradient to {listing(idle)}.")
-    if not any(max(f.norms + f.replay_norms) for f in evidence.figures.values()):
-        notes.append("Every gradient is zero, so this batch proves little.")
-    if not verdict.ok or not evidence.replayed:
+def _basis(judgement: Judgement) -> str:
+    evidence = judgement.evidence
+    if judgement.ruling.verdict is Verdict.NONFINITE:
+        return "the gradients of one run of each route."
+    if rules.is_bare(evidence):
+        return "the two gradients alone, with no float64 replay."
+    if evidence.unit == DOUBLE:
+        return (
+            "the model is already in float64, so its noise was measured by running both routes "
+            "again with the last digit of the weights and inputs changed."
+        )
+    refusal = judgement.refusals.get(Experiment.REPLAY)
+    if evidence.precision is None:
+        return (
+            f"{refusal}, so the noise was estimated by perturbing the weights and inputs at "
+            "rounding level. This check is less sensitive, and may take lost precision for a "
+            "mismatch."
+        )
+    kernels = list(dict.fromkeys(k for run in judgement.runs for k in run.kernels))
+    text = (
+        f"both routes were run again {'' if kernels else 'entirely '}in "
+        f"{_PRECISION_NAMES[evidence.precision]}, and compared parameter by parameter."
+    )
+    if refusal:
+        text = f"{refusal}, so {text}"
+    if kernels:
+        more = f" and {len(kernels) - 1} more" if kernels[1:] else ""
+        text += (
+            f" Some values kept their rounding, from {kernels[0]}{more}. The check allows for "
+            "that noise, which makes it less sensitive."
+        )
+    return text
+
+
+def _notes(judgement: Judgement) -> list[str]:
+    evidence, ruling, names = judgement.evidence, judgement.ruling, judgement.pair.names
+    notes = (
+        [_NOTES[ruling.reason].format(name=names[ruling.side])] if ruling.reason in _NOTES else []
+    )
+    if judgement.pair.unclipped:
+        notes.append("These are the gradients before clipping, which hides a part of their gap.")
+    if NEARBY in judgement.pair.interventions:
+        notes.append(
+            "At the given weights the routes agree, but some gradients are zero there. This was "
+            "found with small values in the weights that are all zero, as after a few steps."
+        )
+    if not ruling.verdict.ok or evidence.precision is None:
         return notes
     for side in (0, 1):
-        if only := sorted(evidence.absent[side] - evidence.absent[1 - side]):
+        only = [k for k, f in evidence.figures.items() if f.absent[side] > f.absent[1 - side]]
+        if only:
             notes.append(
                 f"In {names[side]}, .grad is None instead of zero for {listing(only)}. "
                 "Optimizers skip such a parameter, weight decay and momentum included."
             )
-    norm = evidence.replay_norm(0)
-    figures = evidence.figures.values()
-    if combined(f.replay_gap for f in figures) > max(
-        1e-10 * norm, 100 * combined(sum(f.noise) for f in figures), evidence.error(0) * 1e-4
-    ):
-        notes.append(
-            "A small gap stays in float64. It is no more than constants or data cause that were "
-            "rounded beforehand, so a bug of that size would pass too."
-        )
-    if (error := max(rules.relative_errors(evidence))) > rules.RUINED:
+    error = max(relative_errors(evidence))
+    if error > RUINED and not ruling.reason:
         notes.append(f"Both have {digits_text(error)}: they share the same rounding errors.")
     return notes
+
+
+def _reach(judgement: Judgement) -> dict[str, float]:
+    """The sensitivity of each parameter that the check can see at all."""
+    reach = sensitivities(judgement.evidence)
+    if judgement.nearby is not None:
+        reach = sensitivities(judgement.nearby) | reach
+    return {name: size for name, size in reach.items() if size <= rules.BLIND}
+
+
+def _unchecked(judgement: Judgement, reach: dict[str, float] | None) -> list[str]:
+    unchecked = list(dict.fromkeys(line for run in judgement.runs for line in run.left_out))
+    figures = judgement.evidence.figures
+    absent = [name for name, f in figures.items() if all(f.absent)]
+    unseen = [] if reach is None else [k for k, f in figures.items() if k not in reach]
+    zero = [name for name in unseen if not figures[name].norm and not all(figures[name].absent)]
+    noisy = [name for name in unseen if figures[name].norm]
+    for names, why in (
+        (absent, "neither route gives a gradient"),
+        (zero, "the gradient is zero on both routes"),
+        (noisy, "the gradient is zero on paper, or no larger than its noise"),
+    ):
+        if names:
+            unchecked.append(f"{listing(names)}: {why}.")
+    return unchecked

@@ -1,150 +1,225 @@
-"""From measurements to verdicts.
-
-    A - B  =  (A - A')  +  (A' - B')  +  (B' - B)
-              A's rounding   the bug    B's rounding
-
-Rounding shrinks with the unit roundoff and a bug does not, so the middle term decides.
-"""
+"""The one rule: evidence gives a verdict, or names the experiment that is needed next."""
 
 from __future__ import annotations
 
-import torch
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from funcgrad.judge.evidence import Evidence, Figures
-from funcgrad.judge.measure import combined, ratio, unit_roundoff
-from funcgrad.report.data import Verdict
+from funcgrad.judge import unreplayed
+from funcgrad.judge.allowances import (
+    DOUBLE,
+    PREDICTION_MARGIN,
+    PROBES,
+    SINGLE,
+    allowances,
+    is_persistent,
+    measured_noise,
+)
+from funcgrad.judge.damage import NOTICEABLE, RUINED, WORSE, damaged_sides, flushed
+from funcgrad.judge.evidence import Evidence, Experiment, Figures
+from funcgrad.report.fields import Verdict
 
-SINGLE, DOUBLE = 2.0**-24, 2.0**-53
-RUINED = 0.1
-"""A route this far from its own replay has lost its precision, whatever the other does."""
-_NOTICEABLE = 1e-3
-_WORSE = 8
-_MARGIN = 1000
+BLIND = 0.25
+"""Noise above this share of a gradient would hide one lost micro-batch in four."""
+BEYOND_DOUBT = 30
+"""A gap of this many allowances stays one, whatever further probes find."""
 
 
-def allowances(evidence: Evidence) -> dict[str, float]:
-    """For each parameter, the largest |A' - B'| that is still rounding."""
-    assert evidence.replay_dtype is not None
-    unit = max(evidence.units)
-    top = max(max(f.replay_norms) for f in evidence.figures.values())
-    result = {}
-    for name, f in evidence.figures.items():
-        norm, error = max(f.replay_norms), sum(f.errors)
-        if not evidence.replayed:
-            # The routes' own rounding is still in the gap, and only nudging measures it.
-            # Few entries give a rougher estimate of it.
-            margin = 3 if f.size >= 16 else 8
-            result[name] = margin * (sum(f.noise) + 2 * unit_roundoff(evidence.replay_dtype) * norm)
-            continue
-        expected = _MARGIN * error * DOUBLE / unit + 100 * sum(f.noise)
-        # Constants made in float32 differ by a rounding, which the gradient may amplify.
-        constants = 4 * SINGLE * norm + (error * min(1, SINGLE / unit) if evidence.leaked else 0)
-        # What cancels to zero on paper leaves noise in proportion to the terms that cancelled.
-        cancelled = 64 * DOUBLE * top if error > norm / 2 or unit == DOUBLE else 0
-        result[name] = expected + constants + cancelled + 3 * f.data_noise
-    return result
+class Ruling(NamedTuple):
+    verdict: Verdict
+    reason: str = ""
+    """What is special about it, as a key of the notes in `judge.reporting`."""
+    side: int = 0
+
+
+def decide(evidence: Evidence) -> Ruling | Experiment:
+    if not all(f.finite for f in evidence.figures.values()):
+        return Ruling(Verdict.NONFINITE)
+    for experiment, times in _wanted(evidence):
+        if evidence.can_try(experiment, times):
+            return experiment
+    ruling = _ruling(evidence)
+    if evidence.faults and ruling.verdict.severity < Verdict.MISMATCH.severity:
+        return Ruling(Verdict.MISMATCH, "fault")
+    return ruling
+
+
+def _wanted(evidence: Evidence) -> Iterator[tuple[Experiment, int]]:
+    """Each experiment that bears on the verdict, and how often. A plain pass needs one replay."""
+    if evidence.precision is None:
+        yield Experiment.REPLAY, 1
+        if evidence.unit > SINGLE:
+            yield Experiment.NARROW_REPLAY, 1
+    if evidence.precision != DOUBLE:
+        yield Experiment.DIGITS, PROBES
+    elif evidence.unit == DOUBLE:
+        yield Experiment.DIGITS, 1
+    if is_bare(evidence):
+        yield Experiment.FIT, 1
+        return
+    probes = 1 if _is_beyond_doubt(evidence) else PROBES
+    if evidence.kernels:
+        yield Experiment.KERNELS, probes
+    if evidence.constants.one_sided or (evidence.constants.unit and _is_hidden(evidence)):
+        yield Experiment.CONSTANTS, probes
+    if _is_doubtful(evidence):
+        yield Experiment.DIGITS, PROBES if evidence.precision == DOUBLE else 2 * PROBES
+    if flushed(evidence, 0) or flushed(evidence, 1):
+        yield Experiment.DIGITS, 1  # Exact zeros may also stand against a replay that is noise.
+    verdict = _ruling(evidence).verdict
+    if verdict is Verdict.PRECISION_LOSS:
+        yield Experiment.REPEAT_WORKING, 1
+    elif not verdict.ok:
+        yield Experiment.REPEAT, 1
+    if verdict is Verdict.PRECISION_LOSS or (verdict is Verdict.MISMATCH and _strays(evidence)):
+        yield Experiment.FOLLOW, 1
+
+
+def _ruling(evidence: Evidence) -> Ruling:
+    for side in (0, 1):
+        if _varies(evidence, side):
+            return Ruling(Verdict.INCONCLUSIVE, "varies", side)
+    followed = evidence.followed and replace(evidence, figures=_as_followed(evidence))
+    ordinary = Verdict.IDENTICAL if evidence.identical else Verdict.ROUNDING
+    if mismatched(evidence):
+        if followed and _strays(evidence) and not mismatched(followed):
+            return Ruling(ordinary, "strayed")
+        if not _is_certain(evidence):
+            return Ruling(Verdict.INCONCLUSIVE, "unprobed" if evidence.vouched else "unvouched")
+        return Ruling(Verdict.MISMATCH)
+    if evidence.identical and not flushed(evidence, 0):
+        return Ruling(Verdict.IDENTICAL)
+    if is_bare(evidence):
+        return Ruling(Verdict.INCONCLUSIVE, "bare")
+    if damaged_sides(evidence):
+        agree = evidence.gap < RUINED * evidence.norm
+        if followed and agree and not damaged_sides(followed):
+            return Ruling(ordinary, "tipped")
+        return Ruling(Verdict.PRECISION_LOSS)
+    if _is_real(evidence):
+        return Ruling(Verdict.PRECISION_LOSS, "rounded beforehand", _noisier_side(evidence))
+    if _is_blind(evidence):
+        return Ruling(Verdict.INCONCLUSIVE, "blind")
+    return Ruling(Verdict.ROUNDING)
+
+
+def is_bare(evidence: Evidence) -> bool:
+    """Whether there is nothing but the two gradients."""
+    return evidence.precision is None and not evidence.done.get(Experiment.DIGITS)
 
 
 def mismatched(evidence: Evidence) -> list[str]:
+    if is_bare(evidence):
+        return unreplayed.proven(evidence)
     allowed = allowances(evidence)
     return [name for name, f in evidence.figures.items() if f.replay_gap > allowed[name]]
 
 
-def doubtful(evidence: Evidence) -> bool:
+def _suspects(evidence: Evidence) -> list[Figures]:
+    return [evidence.figures[name] for name in mismatched(evidence)]
+
+
+def _is_beyond_doubt(evidence: Evidence) -> bool:
+    allowed = allowances(evidence)
+    return any(f.replay_gap > BEYOND_DOUBT * allowed[k] for k, f in evidence.figures.items())
+
+
+def _is_hidden(evidence: Evidence) -> bool:
+    """Whether every mismatch is small enough to come from rounding in the working precision."""
+    unit, suspects = max(evidence.unit, SINGLE), _suspects(evidence)
+    small = (f.replay_gap < BEYOND_DOUBT * (sum(f.errors) + unit * f.norm) for f in suspects)
+    return bool(suspects) and all(small)
+
+
+def _noise_limit(f: Figures, top: float) -> float:
+    """The most that float64 noise can be: ten allowances of a float32 model, or 2^17 roundings."""
+    return max(10 * PREDICTION_MARGIN * sum(f.errors) * DOUBLE / SINGLE, 2.0**17 * DOUBLE * top)
+
+
+def _is_doubtful(evidence: Evidence) -> bool:
     """Whether a mismatch is so small that the replay's own noise should be measured first."""
-    top = max(max(f.replay_norms) for f in evidence.figures.values())
-    suspects = [evidence.figures[name] for name in mismatched(evidence)]
-    if not evidence.replayed:
-        return any(f.replay_gap < RUINED * max(f.replay_norms) for f in suspects)
+    if evidence.precision != DOUBLE:
+        return any(f.replay_gap < RUINED * f.norm for f in _suspects(evidence))
+    top = evidence.top
+    return any(f.replay_gap < _noise_limit(f, top) for f in _suspects(evidence))
+
+
+def _is_certain(evidence: Evidence) -> bool:
+    """Whether a mismatch is too large for the noise that could not be measured."""
+    unprobed = evidence.kernels and not evidence.done.get(Experiment.KERNELS)
+    if unprobed or (evidence.constants.one_sided and not evidence.done.get(Experiment.CONSTANTS)):
+        return not _is_hidden(evidence)
+    if evidence.vouched:
+        return True
+    allowed, top = allowances(evidence), evidence.top
+    step = min(1.0, SINGLE / evidence.unit)  # A float32 step's share of the routes' errors.
     return any(
-        f.replay_gap < max(10 * _MARGIN * sum(f.errors) * DOUBLE / SINGLE, 2.0**-36 * top)
-        for f in suspects
-    )
-
-
-def replay_strays(evidence: Evidence) -> bool:
-    """Whether the replays are far apart where the routes are not, as after a branch on dtype."""
-    figures = evidence.figures.values()
-    gap, replay_gap = combined(f.gap for f in figures), combined(f.replay_gap for f in figures)
-    norm = min(evidence.replay_norm(0), evidence.replay_norm(1))
-    floor = max(32 * max(evidence.units), RUINED / 10) * norm
-    return replay_gap > max(8 * gap, floor) and min(map(evidence.error, (0, 1))) < RUINED * norm
-
-
-def within_working_precision(evidence: Evidence) -> bool:
-    """Whether a mismatch is small enough to come from data that were rounded before the check."""
-    suspects = [evidence.figures[name] for name in mismatched(evidence)]
-    unit = max(*evidence.units, SINGLE)
-    return all(f.replay_gap < 30 * (sum(f.errors) + unit * max(f.replay_norms)) for f in suspects)
-
-
-def zero_on_paper(norm: float, error: float, unit: float) -> bool:
-    """Whether the replay is itself only noise, so that no digit was there to lose."""
-    return norm <= _MARGIN * error * DOUBLE / max(unit, SINGLE)
-
-
-def relative_errors(evidence: Evidence) -> list[float]:
-    norm = max(evidence.replay_norm(0), evidence.replay_norm(1))
-    errors = [evidence.error(0), evidence.error(1)]
-    all_zeros = not any(max(f.norms) for f in evidence.figures.values())
-    if zero_on_paper(norm, max(errors), max(evidence.units)) or (
-        all_zeros and not flushed(evidence, 0)
-    ):
-        return [0.0, 0.0]
-    return [ratio(error, norm) for error in errors]
-
-
-def is_damaged(error: float, other: float, unit: float, factor: float = _WORSE) -> bool:
-    return error > RUINED or error > max(_NOTICEABLE, factor * other, factor * unit)
-
-
-def _locally_damaged(f: Figures, side: int) -> bool:
-    """One route has lost a parameter that the other gets right. Few entries prove too little."""
-    norm = max(f.replay_norms)
-    telling = f.size >= 8 or f.norms[side] == 0
-    return (
-        telling
-        and f.errors[side] > norm / 2 > 0
-        and f.errors[1 - side] < norm / 50
-        and f.replay_gap < norm / 50
-    )
-
-
-def flushed(evidence: Evidence, side: int) -> list[str]:
-    """The parameters whose gradient is all zeros, though the replay finds one that counts."""
-    top = max(f.replay_norms[side] for f in evidence.figures.values())
-    # Outside float16's narrow range, a tiny gradient is only zero where a function has saturated.
-    counts = 1e-12 if evidence.units[side] == unit_roundoff(torch.float16) else 1e-5
-    return [
-        name
+        f.replay_gap > max(allowed[name] + step * sum(f.errors), _noise_limit(f, top))
         for name, f in evidence.figures.items()
-        if f.norms[side] == 0
-        and f.replay_norms[side] > max(counts * top, 10 * f.noise[side], 10 * f.replay_gap)
-        and (f.size >= 8 or not any(g.norms[side] for g in evidence.figures.values()))
-    ]
+    )
 
 
-def damaged_sides(evidence: Evidence) -> list[int]:
-    errors = relative_errors(evidence)
-    return [
-        side
-        for side in (0, 1)
-        if is_damaged(errors[side], errors[1 - side], evidence.units[side])
-        or flushed(evidence, side)
-        or any(_locally_damaged(f, side) for f in evidence.figures.values())
-    ]
+def _strays(evidence: Evidence) -> bool:
+    """Whether the replays are far apart where the routes are not, as when they split a tie."""
+    floor = max(WORSE * evidence.unit, NOTICEABLE) * evidence.norm
+    return evidence.replay_gap > max(WORSE * evidence.gap, floor)
 
 
-def verdict_of(evidence: Evidence) -> Verdict:
-    if not all(f.finite for f in evidence.figures.values()):
-        return Verdict.NONFINITE
-    if evidence.replay_dtype is not None and mismatched(evidence):
-        return Verdict.MISMATCH
-    if evidence.identical and not flushed(evidence, 0):
-        return Verdict.IDENTICAL
-    if evidence.replay_dtype is None:
+def _as_followed(evidence: Evidence) -> dict[str, Figures]:
+    assert evidence.followed is not None
+    return {
+        k: replace(f, responses=evidence.figures[k].responses) for k, f in evidence.followed.items()
+    }
+
+
+def _is_real(evidence: Evidence) -> bool:
+    """Whether a gap that noise excuses is the same in both precisions, and far above rounding."""
+    rounding = evidence.error(0) + evidence.error(1) + evidence.unit * evidence.norm
+    far = evidence.replay_gap > max(NOTICEABLE * evidence.norm, WORSE * rounding)
+    return far and is_persistent(evidence) and _noise(evidence) > evidence.replay_gap / 2
+
+
+def _noisier_side(evidence: Evidence) -> int:
+    responses = [r for f in evidence.figures.values() for r in f.responses.values()]
+    return max((0, 1), key=lambda side: sum(r.routes[side] for r in responses))
+
+
+def _noise(evidence: Evidence) -> float:
+    persistent = is_persistent(evidence)
+    return math.hypot(*(measured_noise(f, evidence, persistent) for f in evidence.figures.values()))
+
+
+def _is_blind(evidence: Evidence) -> bool:
+    blurred = any(f.uncertainty > BLIND * f.norm for f in evidence.figures.values())
+    return blurred or _noise(evidence) > BLIND * evidence.norm
+
+
+def _varies(evidence: Evidence, side: int) -> bool:
+    """Whether a route, run again, is off by enough to matter for the verdict."""
+    figures = evidence.figures
+    spread = math.hypot(
+        *(f.response(Experiment.REPEAT_WORKING).routes[side] for f in figures.values())
+    )
+    norm = evidence.replay_norm(side)
+    if spread > max(evidence.error(side) / 2, 2 * WORSE * evidence.units[side] * norm):
+        return True
+    if not evidence.done.get(Experiment.REPEAT):
+        return False
+    # Without a replay the allowance was measured on this same spread, so 1% stands in for it.
+    floors = allowances(evidence) if evidence.precision else dict.fromkeys(figures, norm / 100)
+    return any(
+        f.response(Experiment.REPEAT).routes[side] > max(floors[name], f.replay_gap / 100)
+        for name, f in figures.items()
+    )
+
+
+def over_training(steps: Sequence[Verdict], parted: bool, moved: bool) -> Verdict:
+    """From the verdicts at equal weights, and from whether the runs part faster than rounding."""
+    for verdict in steps:
+        if not verdict.ok:
+            return verdict
+    if parted:
         return Verdict.INCONCLUSIVE
-    if damaged_sides(evidence):
-        return Verdict.PRECISION_LOSS
-    blind = combined(allowances(evidence).values()) > 5 * RUINED * evidence.replay_norm(0)
-    return Verdict.INCONCLUSIVE if blind and not evidence.replayed else Verdict.ROUNDING
+    return Verdict.ROUNDING if moved or Verdict.ROUNDING in steps else Verdict.IDENTICAL

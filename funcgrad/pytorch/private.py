@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -28,6 +29,11 @@ class TorchDispatchMode(_DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` silently runs eagerly under the mode."""
+        return True
 
 
 @contextmanager
@@ -125,17 +131,73 @@ def custom_function(node: Any) -> type[torch.autograd.Function] | None:
     return getattr(node, "_forward_cls", None)
 
 
+@cache
 def op_name(op: Any) -> str:
     """`add_` for `aten.add_.Tensor`."""
     return str(op._schema.name).partition("::")[2]
 
 
-def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+@cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+@cache
+def written_names(op: Any) -> tuple[str, ...]:
     """The arguments that a dispatched op changes in place."""
+    if op_name(op) in ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"):
+        return "running_mean", "running_var"  # Their schemas do not say so.
+    arguments = op._schema.arguments
+    return tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
+
+
+@cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The kernel of an op that only calls other ops. Inference mode shows those to a mode whole."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    if op.namespace != "aten" or not _C._dispatch_has_kernel(op.name()):
+        return None
+    has = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not has(key) or has("CPU") or has("CompositeExplicitAutograd"):
+        return None
+    return partial(op._op_dk, key)
+
+
+def is_faking() -> bool:
+    """Whether ops run on fake tensors, as when DTensor or the compiler works out shapes."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor, also of one that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def wait_for(result: Any) -> None:
+    """Let a collective end, given what its op returned."""
+    for item in result if isinstance(result, (tuple, list)) else [result]:
+        if isinstance(item, Tensor):
+            torch.ops._c10d_functional.wait_tensor(item)
+        elif isinstance(item, torch.ScriptObject):
+            item.wait()  # type: ignore[operator]
+
+
+def recurrent_functions() -> Any:
+    """The namespace from which `nn.LSTM` takes its function."""
+    return torch._VF
+
+
+def float32_precisions() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """A getter and a setter for each `fp32_precision` switch, the general ones first."""
+    scopes = [("generic", "all")]
+    scopes += [(b, op) for op in ("all", "matmul", "conv", "rnn") for b in ("cuda", "mkldnn")]
     return [
-        args[i] if i < len(args) else kwargs.get(argument.name)
-        for i, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
+        (partial(_C._get_fp32_precision_getter, *s), partial(_C._set_fp32_precision_setter, *s))
+        for s in scopes
     ]
 
 
@@ -163,12 +225,6 @@ def load_compiler() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def shares_memory(tensor: Tensor) -> bool:
-    """Whether another tensor holds the same storage."""
-    storage = tensor.untyped_storage()  # One reference; the tensor's is the second.
-    return bool(_C._storage_Use_Count(storage._cdata) > 2)
-
-
 def forward_hooks(module: Any) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
@@ -185,3 +241,26 @@ def in_forward_mode() -> bool:
 def pass_for(tensor: Any, parameter: Tensor) -> None:
     """Make `tensor` an instance of `nn.Parameter`, with the attributes of `parameter`."""
     vars(tensor).update(vars(parameter), _is_param=True)
+
+
+@contextmanager
+def compiled_calls(note: Callable[[], object]) -> Iterator[None]:
+    """Call `note` whenever a function that `torch.compile` has wrapped is entered."""
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    choose = frames._callback_from_stance
+
+    def noting(callback: Any) -> Any:
+        if callback not in (None, False):
+            note()
+        return choose(callback)
+
+    frames._callback_from_stance = noting
+    try:
+        yield
+    finally:
+        frames._callback_from_stance = choose
+
+
+def communication_hooks(module: Any) -> list[tuple[Any, Any]]:
+    """The hooks that a DistributedDataParallel has, each with its state."""
+    return list(vars(module).get("_comm_hooks", ()))

@@ -29,14 +29,14 @@ def is_ours(path: str) -> bool:
     return path.startswith(_OURS)
 
 
-def _is_users(path: str) -> bool:
+def is_users(path: str) -> bool:
     standard = path.startswith(_STDLIB) and "-packages" not in path
     return not (standard or path.startswith((_OURS, _TORCH, "<frozen")))
 
 
 def _first_users(frames: Iterable[tuple[Any, int]]) -> str:
     for frame, line in frames:
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""
 
@@ -60,7 +60,7 @@ def _applying_line() -> str:
 def calling_package() -> str:
     """The top-level package of the innermost frame outside PyTorch and funcgrad."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    scope = next((f.f_globals for f in frames if _is_users(f.f_code.co_filename)), {})
+    scope = next((f.f_globals for f in frames if is_users(f.f_code.co_filename)), {})
     return str(scope.get("__name__")).partition(".")[0]
 
 
@@ -72,7 +72,7 @@ def called_function() -> str:
     """The name of the PyTorch function that the user's innermost line called, if it is Python."""
     name = ""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             break
         # Decorators give the outermost frames names that the user never wrote.
         inner = frame.f_code.co_name
@@ -84,7 +84,7 @@ def called_function() -> str:
 def user_stacklevel() -> int:
     """The `stacklevel` that makes the caller's warning point at the user's line."""
     frames = traceback.walk_stack(sys._getframe(1))
-    return next((i for i, (f, _) in enumerate(frames, 1) if _is_users(f.f_code.co_filename)), 1)
+    return next((i for i, (f, _) in enumerate(frames, 1) if is_users(f.f_code.co_filename)), 1)
 
 
 def describe_error(error: BaseException) -> str:

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from funcgrad.report.data import Cause, Report
+from funcgrad.report.fields import Cause, Fields
 from funcgrad.report.plots import plot_report
 from funcgrad.report.tables import Table, printable
-from funcgrad.report.text import gap_sentence, parameter_table, split_sentence, sum_table
+from funcgrad.report.text import coverage, gap_sentence, parameter_table, split_sentence, sum_table
 
 _NOTEBOOK_ROWS = 200
 # MathJax leaves these classes alone, so a name with dollar signs stays text in a notebook.
@@ -51,18 +51,18 @@ def blocks_html(blocks: Sequence[str | Table]) -> str:
     return _fragment([_table(b) if isinstance(b, Table) else _paragraph(b) for b in blocks])
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Fields) -> str:
     return _fragment([*_findings(report), *_details(report, _NOTEBOOK_ROWS)])
 
 
-def report_page(report: Report) -> str:
+def report_page(report: Fields) -> str:
     parts = [*_findings(report), _picture(report), *_details(report, len(report.parameters))]
     page = _PAGE.format(verdict=report.verdict.value, body=_fragment(parts))
     # In ASCII, the page survives being written in any encoding.
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
-def _findings(report: Report) -> list[str]:
+def _findings(report: Fields) -> list[str]:
     kind = "verdict ok" if report.ok else "verdict"
     badge = f'<strong class="{kind}">{report.verdict.value.upper()}</strong>'
     head = f"<p>{badge} {_escape(report.summary)}</p>"
@@ -75,7 +75,7 @@ def _cause(cause: Cause) -> str:
     return f"<dl>{''.join(items)}</dl>"
 
 
-def _details(report: Report, most: int) -> list[str]:
+def _details(report: Fields, most: int) -> list[str]:
     parts = []
     if report.parameters:
         table = parameter_table(report)
@@ -86,10 +86,11 @@ def _details(report: Report, most: int) -> list[str]:
     if report.sums:
         parts += [_table(sum_table(report)), _paragraph(split_sentence(report))]
     notes = [_paragraph(f"Note: {note}") for note in report.notes]
+    notes += [_paragraph(f"{label}: {text}") for label, text in coverage(report)]
     return [*parts, *notes, _paragraph(f"Evidence: {report.evidence}")]
 
 
-def _picture(report: Report) -> str:
+def _picture(report: Fields) -> str:
     if not report.parameters and report.drift is None:
         return ""
     try:

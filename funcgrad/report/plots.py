@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from funcgrad.report.data import Drift, Report, Verdict
+from funcgrad.report.fields import Drift, Fields, Verdict
 from funcgrad.report.tables import printable, shorten
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _MOST_NAMES = 30
 _MOST_LINES = 10
 
 
-def plot_report(report: Report) -> Canvas:
+def plot_report(report: Fields) -> Canvas:
     """Each parameter's gap against what rounding explains, or the curves of a drift check."""
     if report.drift is not None:
         figure = _new_figure(9, 4.5)
@@ -39,7 +39,7 @@ def plot_report(report: Report) -> Canvas:
     return figure
 
 
-def _draw_gaps(axes: Axes, report: Report) -> None:
+def _draw_gaps(axes: Axes, report: Fields) -> None:
     shown = report.worst_first()[:_MOST_NAMES]
     rows, places = [row for _, row in shown], np.arange(len(shown))
     gaps, replay_gaps, allowed = (

@@ -7,21 +7,22 @@ from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from funcgrad.report.data import Report, Verdict
+from funcgrad.report.fields import Fields, Verdict
 
+T = TypeVar("T", bound=Fields)
 SCHEMA_VERSION = 1
 _NONFINITE = ("NaN", "Infinity", "-Infinity")
 _KINDS = {str: "a string", int: "a whole number", float: "a number"}
 _hints = cache(get_type_hints)
 
 
-def report_to_dict(report: Report) -> dict[str, Any]:
+def report_to_dict(report: Fields) -> dict[str, Any]:
     return {"schema_version": SCHEMA_VERSION, "ok": report.ok, **_encode(report)}
 
 
-def report_from_dict(data: object) -> Report:
+def report_from_dict(data: object, kind: type[T]) -> T:
     if not isinstance(data, Mapping):
         raise TypeError(
             f"data is a {type(data).__name__}, but it must be the dict that to_dict() returned. "
@@ -34,7 +35,7 @@ def report_from_dict(data: object) -> Report:
             f"data has schema_version {version!r}, but this funcgrad reads version "
             f"{SCHEMA_VERSION}. Load it with the funcgrad that wrote it."
         )
-    report: Report = _decode(data, Report, "data")
+    report: T = _decode(data, kind, "data")
     if data.get("ok", report.ok) != report.ok:
         raise _invalid("data['ok']", data["ok"], f"{report.ok} for the verdict {report.verdict}")
     return report

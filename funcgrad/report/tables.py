@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,16 @@ def figure(value: float | None) -> str:
     if value is None:
         return "-"
     return "0" if value == 0 else f"{value:.2e}"
+
+
+def digits(error: float, unit: float = 2.0**-53) -> float:
+    """Correct decimal digits at a relative error, and no more than the dtype holds."""
+    return max(0.0, -math.log10(max(error, unit)))
+
+
+def digits_text(error: float) -> str:
+    count = digits(error)
+    return "no correct digit" if count < 0.5 else f"{count:.1f} correct digits"
 
 
 def printable(text: str) -> str:

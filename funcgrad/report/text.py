@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from funcgrad.report.data import Report, Verdict
+from funcgrad.report.fields import Fields, Verdict
 from funcgrad.report.tables import Table, figure, paragraph, table_text
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Fields) -> str:
     head = [f"{report.verdict.value.upper()}: {report.summary}", gap_sentence(report)]
     blocks = ["\n".join(paragraph(line) for line in head if line)]
     for cause in report.causes:
@@ -19,11 +19,12 @@ def report_text(report: Report) -> str:
     if report.sums and report.verdict is not Verdict.MISMATCH:  # No sum would cure a bug.
         blocks.append(f"{table_text(sum_table(report))}\n{paragraph(split_sentence(report))}")
     foot = [paragraph(note, "Note: ") for note in report.notes]
+    foot += [paragraph(text, f"{label}: ") for label, text in coverage(report)]
     blocks.append("\n".join([*foot, paragraph(report.evidence, "Evidence: ")]))
     return "\n\n".join(blocks)
 
 
-def gap_sentence(report: Report) -> str:
+def gap_sentence(report: Fields) -> str:
     if report.gap is None or report.verdict in (Verdict.IDENTICAL, Verdict.NONFINITE):
         return ""
     text = f"The relative gap is {figure(report.gap)}"
@@ -40,7 +41,16 @@ def gap_sentence(report: Report) -> str:
     return text + "."
 
 
-def split_sentence(report: Report) -> str:
+def coverage(report: Fields) -> list[tuple[str, str]]:
+    """What a pass is worth, as labelled sentences."""
+    lines = [("Not checked", sentence) for sentence in report.unchecked]
+    if report.sensitivity is None or report.verdict is Verdict.MISMATCH:
+        return lines
+    seen = f"an error of {report.sensitivity:.0e} in any one gradient would have been a mismatch."
+    return [("Sensitivity", seen), *lines]
+
+
+def split_sentence(report: Fields) -> str:
     return (
         f"Adding the parts contributed {figure(report.gap_from_adding)}. A gap of "
         f"{figure(report.gap_from_backward)} arose inside the backward passes, and no summation "
@@ -48,7 +58,7 @@ def split_sentence(report: Report) -> str:
     )
 
 
-def parameter_table(report: Report) -> Table:
+def parameter_table(report: Fields) -> Table:
     rows = [
         [
             name,
@@ -62,6 +72,6 @@ def parameter_table(report: Report) -> Table:
     return Table(headers, rows)
 
 
-def sum_table(report: Report) -> Table:
+def sum_table(report: Fields) -> Table:
     rows = [[name, figure(row.gap), figure(row.error)] for name, row in report.sums.items()]
     return Table(["method", "gap to joint gradient", "error against exact sum"], rows)

@@ -2,55 +2,19 @@
 
 from __future__ import annotations
 
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.randomness import RandomState
 from funcgrad.state.reach import Reach
 from funcgrad.state.snapshot import Snapshot
-
-_backends: Any = torch.backends
-
-
-def _matmul_precision() -> str | None:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # It was set by backend, which this older getter cannot express.
-        return None
-
-
-_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (_matmul_precision, torch.set_float32_matmul_precision),
-    (_backends.mha.get_fastpath_enabled, _backends.mha.set_fastpath_enabled),
-    (lambda: _backends.mkldnn.enabled, lambda on: setattr(_backends.mkldnn, "enabled", on)),
-    (lambda: _backends.cudnn.enabled, lambda on: setattr(_backends.cudnn, "enabled", on)),
-]
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block ends, so that nothing is left half restored."""
-    if threading.current_thread() is not threading.main_thread() or not callable(
-        handler := signal.getsignal(signal.SIGINT)
-    ):
-        yield
-        return
-    pending: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *args: pending.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if pending:
-        handler(*pending[0])
+from funcgrad.state.switches import Switches
 
 
 class Saved:
@@ -77,7 +41,7 @@ class Saved:
 def preserved(found: Reach) -> Iterator[Saved]:
     """Run user code with gradients on, then undo what it did to everything but tensors' values."""
     saved = Saved(found)
-    switches = [(get, put, get()) for get, put in _SWITCHES]
+    switches = Switches()
     try:
         with torch.inference_mode(False), torch.enable_grad():
             saved.bypass_ddp()
@@ -86,9 +50,7 @@ def preserved(found: Reach) -> Iterator[Saved]:
         with uninterrupted():
             saved.snapshot.restore()
             saved.random.restore()
-            for get, put, value in switches:
-                if value is not None and get() != value:
-                    put(value)
+            switches.restore()
 
 
 @contextmanager

@@ -1,20 +1,22 @@
-"""Finds the state that user code can touch: the model, and whatever its functions close over."""
+"""Finds the state that user code can touch: the model, and whatever its functions refer to."""
 
 from __future__ import annotations
 
 import functools
 import random
+import re
 import sys
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from funcgrad.pytorch.private import forward_hooks
+from funcgrad.pytorch.private import accumulate_hooks, forward_hooks, gradient_hooks
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 2048  # A longer container is data, not state.
@@ -22,10 +24,12 @@ _MAX_LOOSE_BYTES = 2**26  # So is a larger tensor that belongs to no module.
 _LIBRARIES = {"funcgrad", "torch", "numpy", "_pytest", *sys.stdlib_module_names} - {
     "types",
     "argparse",
+    "__main__",
 }
 _ATOMS = {bool, int, float, str, bytes, type(None)}
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_SETTINGS = re.compile("Config|Settings|Options|Arguments")
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -33,14 +37,23 @@ GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.G
 class Reach:
     modules: list[nn.Module] = field(default_factory=list)
     helpers: list[Any] = field(default_factory=list)
-    """Optimizers, schedulers and gradient scalers."""
+    """Optimizers, schedulers, gradient scalers and configurations."""
     generators: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     """Parameters, buffers and loose leaf tensors."""
     containers: list[Any] = field(default_factory=list)
     """Dicts, lists and deques on the way, and the `__dict__` of other objects."""
+    variables: list[tuple[Any, str]] = field(default_factory=list)
+    """Globals, closure cells, slots and class attributes, each as an owner and a name."""
     held: set[int] = field(default_factory=set)
     """The ids of tensors that something besides their module refers to, if only by id."""
+
+
+class _Globals:
+    """A function's global variables as attributes."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        self.__dict__ = scope
 
 
 def reach(model: nn.Module, *functions: object) -> Reach:
@@ -57,6 +70,8 @@ def reach(model: nn.Module, *functions: object) -> Reach:
         if isinstance(item, Tensor):
             if _is_state(item, owned=depth == 0):
                 found.tensors.append(item)
+                hooks = [*gradient_hooks(item).values(), *accumulate_hooks(item).values()]
+                queue.extend((hook, 1) for hook in hooks)
         elif isinstance(item, nn.Module):
             found.modules.append(item)
             owned = [
@@ -66,10 +81,10 @@ def reach(model: nn.Module, *functions: object) -> Reach:
             ]
             queue.extendleft((child, 0) for child in reversed(owned))
             queue.extend((v, 1) for k, v in vars(item).items() if k not in _MODULE_FIELDS)
-            queue.extend((hook, 1) for hook in forward_hooks(item))
+            queue.extend((other, 1) for other in (type(item), *forward_hooks(item)))
         elif isinstance(item, GENERATORS):
             found.generators.append(item)
-        elif isinstance(item, _STATEFUL):
+        elif isinstance(item, _STATEFUL) or _is_configuration(item):
             found.helpers.append(item)
             queue.extend((value, 1) for value in vars(item).values())
         elif depth < _MAX_DEPTH:
@@ -85,6 +100,12 @@ def _is_state(tensor: Tensor, owned: bool) -> bool:
     return owned or tensor.requires_grad or tensor.nbytes <= _MAX_LOOSE_BYTES
 
 
+def _is_configuration(item: Any) -> bool:
+    kind = type(item)
+    named = _SETTINGS.search(kind.__name__) and not _in_library(kind.__module__)
+    return bool(named) and hasattr(item, "__dict__")
+
+
 def _children(item: Any, found: Reach) -> list[Any]:
     if isinstance(item, (dict, list, tuple, set, deque)):
         if len(item) > _MAX_ITEMS:
@@ -94,36 +115,72 @@ def _children(item: Any, found: Reach) -> list[Any]:
         return [*item, *item.values()] if isinstance(item, dict) else list(item)
     if isinstance(item, MethodType):
         return [item.__self__, item.__func__]
+    if isinstance(item, (staticmethod, classmethod)):
+        return [item.__func__]
     if isinstance(item, functools.partial):
         return [item.func, *item.args, *item.keywords.values()]
     if isinstance(item, FunctionType):
-        return _captured(item)
-    if isinstance(item, (type, ModuleType)) or _in_library(type(item).__module__):
+        return _captured(item, found)
+    if isinstance(item, type):
+        if not _is_own(item.__module__):
+            return []
+        names = [name for name in vars(item) if name == "__call__" or not name.startswith("__")]
+        return [*item.__bases__, *_variables(item, names, found)]
+    if isinstance(item, ModuleType) or _in_library(type(item).__module__):
         return []
+    members = (pair for kind in type(item).__mro__ for pair in vars(kind).items())
+    slots = [name for name, member in members if type(member) is MemberDescriptorType]
+    children = [type(item), *_variables(item, [s for s in slots if s[:2] != "__"], found)]
     attributes = getattr(item, "__dict__", None)
-    return _children(attributes, found) if isinstance(attributes, dict) else []
+    return children + (_children(attributes, found) if isinstance(attributes, dict) else [])
 
 
-def _captured(function: FunctionType) -> list[Any]:
+def value_of(owner: Any, name: str) -> Any:
+    """A variable's value, without running a descriptor or a lazy import. None if it has none."""
+    if isinstance(owner, (type, ModuleType)):
+        return vars(owner).get(name)
+    with suppress(AttributeError, ValueError):
+        return getattr(owner, name)
+
+
+def _variables(owner: Any, names: list[str], found: Reach) -> list[Any]:
+    found.variables += [(owner, name) for name in names]
+    return [value_of(owner, name) for name in names]
+
+
+def _captured(function: FunctionType, found: Reach) -> list[Any]:
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # The variable has no value yet.
-            continue
+    cells: tuple[CellType, ...] = function.__closure__ or ()
     module = str(function.__globals__.get("__name__"))
     if module.startswith("funcgrad."):  # Its containers collect results, and are not the user's.
+        values += [value_of(cell, "cell_contents") for cell in cells]
         return [value for value in values if not isinstance(value, (dict, list))]
-    if not _in_library(module):
-        names = _global_names(function.__code__)
-        values += [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in cells:
+        values += _variables(cell, ["cell_contents"], found)
+    if _in_library(module):
+        return values
+    names = _names(function.__code__)
+    scope = function.__globals__
+    values += _variables(_Globals(scope), [name for name in names if name in scope], found)
+    for owner in [value for value in values if type(value) is ModuleType]:
+        if _is_own(owner.__name__):
+            values += _variables(owner, [name for name in names if name in vars(owner)], found)
     return values
 
 
-def _global_names(code: CodeType) -> list[str]:
-    inner = (n for c in code.co_consts if isinstance(c, CodeType) for n in _global_names(c))
-    return [*code.co_names, *inner]
+def _names(code: CodeType) -> list[str]:
+    """Of the globals and attributes that the code mentions."""
+    inner = (n for c in code.co_consts if isinstance(c, CodeType) for n in _names(c))
+    return list(dict.fromkeys([*code.co_names, *inner]))
 
 
 def _in_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _is_own(module: str) -> bool:
+    """Whether a Python module is the user's own, and not an installed package's."""
+    if _in_library(module) or module in sys.stdlib_module_names:
+        return False
+    loaded = sys.modules.get(module)
+    return loaded is None or "-packages" not in str(vars(loaded).get("__file__"))

@@ -6,16 +6,19 @@ import operator
 from collections import deque
 from typing import Any
 
+from torch import Tensor
+
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import accumulate_hooks, gradient_hooks, parametrization_cache
-from funcgrad.state.reach import Reach
+from funcgrad.state.reach import Reach, value_of
 
 
 class Snapshot:
     """Modules and optimizers are restored whole. Other containers only if tensors came or went.
 
     A tensor left behind by a transform or a replay would break the user's next step, while a log
-    of plain numbers is harmless, and theirs to keep.
+    of plain numbers is harmless, and theirs to keep. A variable is restored if it held a tensor,
+    and a global or a class attribute also if it is a switch: a bool or a string.
     """
 
     def __init__(self, found: Reach) -> None:
@@ -27,6 +30,7 @@ class Snapshot:
             self._keep(vars(helper), depth=3)
         self._keep(parametrization_cache(), depth=0)
         self._others = [(container, _content(container)) for container in found.containers]
+        self._variables = [(*place, value_of(*place)) for place in found.variables]
         self._hooks = [
             (table, tensor, dict(table(tensor)))
             for tensor in found.tensors
@@ -49,6 +53,10 @@ class Snapshot:
             if table(tensor) != hooks:
                 table(tensor).clear()
                 table(tensor).update(hooks)
+        for owner, name, then in self._variables:
+            now = value_of(owner, name)
+            if now is not then and _is_setting(now, then, local=name == "cell_contents"):
+                setattr(owner, name, then)
         for container in filter(None, self._empty):
             container.clear()
         for container, then in self._filled:
@@ -58,6 +66,14 @@ class Snapshot:
             now = _content(container)
             if not _same(now, then) and tensors_in(_difference(now, then)):
                 _refill(container, then)
+
+
+def _is_setting(now: Any, then: Any, local: bool) -> bool:
+    if isinstance(then, Tensor):
+        return True
+    if local:  # A closure's way to hand out a result.
+        return False
+    return isinstance(now, Tensor) or (type(now) is type(then) and type(now) in (bool, str))
 
 
 def _content(container: Any) -> list[Any]:

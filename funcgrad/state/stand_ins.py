@@ -1,4 +1,4 @@
-"""Lets user code run on copies of its tensors, in any dtype, without noticing.
+"""Lets user code run on copies of its tensors without noticing.
 
 The Python objects stay the same, so closures, optimizers and tied weights still point at them.
 Only their contents are exchanged. The originals, with their `.grad` and the autograd nodes that
@@ -16,10 +16,8 @@ from torch import Tensor, nn
 
 from funcgrad.inputs.batch import strided_like
 from funcgrad.pytorch.private import rebind_hooks, storage_key, swap_contents
-from funcgrad.state.preserve import uninterrupted
+from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.reach import Reach
-
-Convert = Callable[[Tensor], Tensor]
 
 
 class StaleGraphError(ValueError):
@@ -27,17 +25,15 @@ class StaleGraphError(ValueError):
 
 
 @contextmanager
-def stand_ins(
-    found: Reach, convert: Convert = Tensor.clone, *, tensors: Sequence[Tensor] | None = None
-) -> Iterator[None]:
-    """In the block each tensor holds `convert(tensor)`, which must be a copy, and no `.grad`."""
+def stand_ins(found: Reach, *, tensors: Sequence[Tensor] | None = None) -> Iterator[None]:
+    """In the block each tensor holds a copy of its value, and no `.grad`."""
     tensors = found.tensors if tensors is None else tensors
     # TorchScript holds the contents and not the Python objects.
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in found.modules)
     undo = ExitStack()
     parked = []
     try:
-        copies = _copies(tensors, convert)
+        copies = _copies(tensors)
         with uninterrupted():
             for tensor in tensors:
                 undo.callback(setattr, tensor, "grad", tensor.grad)
@@ -73,8 +69,8 @@ def _put_data(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
     tensor.requires_grad = requires_grad
 
 
-def _copies(tensors: Sequence[Tensor], convert: Convert) -> dict[int, Tensor]:
-    """Converted copies by id. Tensors that share memory, like views of a buffer, still do."""
+def _copies(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """Copies by id. Tensors that share memory, like views of a buffer, still do."""
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         plain = type(tensor) in (Tensor, nn.Parameter)
@@ -83,10 +79,10 @@ def _copies(tensors: Sequence[Tensor], convert: Convert) -> dict[int, Tensor]:
     for group in groups.values():
         first = group[0].detach()
         if len(group) == 1:
-            copies[id(group[0])] = strided_like(first, convert(first))
+            copies[id(group[0])] = strided_like(first, first.clone())
             continue
         length = first.untyped_storage().nbytes() // first.element_size()
-        flat = convert(first.as_strided((length,), (1,), 0))
+        flat = first.as_strided((length,), (1,), 0).clone()
         for tensor in group:
             view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
             copies[id(tensor)] = view.data

@@ -1,11 +1,16 @@
 """The floating-point formats that can be summed."""
 
 import math
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 _REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+SHADOWED = ContextVar("shadowed", default=False)
+"""Whether a replay keeps wider values behind the tensors. Then any order of adding is exact
+enough, while a method that takes a float's bits apart would round to the narrow dtype."""
 
 
 def precision(dtype: torch.dtype) -> int:

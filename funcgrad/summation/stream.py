@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from funcgrad.summation.digits import TERMS_BETWEEN_CARRIES, added, carried, split
-from funcgrad.summation.formats import as_real, check_summable, from_real, real_length, widened
+from funcgrad.summation.formats import (
+    SHADOWED,
+    as_real,
+    check_summable,
+    from_real,
+    real_length,
+    widened,
+)
 from funcgrad.summation.reduce import check_method
 from funcgrad.summation.rounding import round_into
 from funcgrad.summation.sequential import advance, kahan_step, neumaier_step, usable
@@ -30,6 +37,10 @@ class RunningSum:
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
     device: torch.device | None = None
+
+    def __post_init__(self) -> None:
+        if SHADOWED.get() and self.method == "exact":
+            self.method = "naive"
 
     @property
     def kind(self) -> tuple[tuple[int, ...], torch.dtype, torch.device | None]:

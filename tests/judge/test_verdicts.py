@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import funcgrad
 from benchmarks.pairs import BUGS, make_pair
-from funcgrad.judge import replay
 from tests.oracle import unchanged
 from tests.routes import accumulated, classifier, full, mean_loss, through
 from tests.zoo import ZOO
@@ -151,15 +150,6 @@ def test_a_kernel_that_takes_only_bfloat16():
     assert verdict(full(), accumulated(through(kernel), divisor=1), *built) == "mismatch"
 
 
-def test_a_device_without_float64_replays_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(
-        replay, "widest", lambda d: torch.float32 if d.type == "meta" else torch.float64
-    )
-    with replay.Widening(torch.float64):
-        made = torch.ones(2, device="meta", dtype=torch.float32)
-    assert (made.device.type, made.dtype) == ("cpu", torch.float64)
-
-
 @pytest.mark.parametrize(
     "factors",
     [
@@ -247,7 +237,6 @@ def test_a_captured_weight_that_is_slightly_wrong_in_bfloat16():
     assert verdict(full(), full(lambda m, b: mean_loss(m, b) * weight), *built) == "mismatch"
 
 
-@pytest.mark.xfail(reason="A replay in float64 never enters a branch for another dtype.")
 def test_a_bug_that_only_float32_takes_is_called_a_mismatch():
     buggy = through(lambda h: h.clamp(max=0.1) if h.dtype == torch.float32 else h)
     assert verdict(full(), full(buggy)) == "mismatch"

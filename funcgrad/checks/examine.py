@@ -1,0 +1,94 @@
+"""From a pair of sources to a report. Every check ends here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from funcgrad.causes.explain import explain
+from funcgrad.inputs.arguments import Names, Route, require_choice, trainable
+from funcgrad.inputs.batch import count_samples, private_copy, require_samples
+from funcgrad.judge.hearing import judge
+from funcgrad.judge.reporting import report_of
+from funcgrad.report.data import Cause, Report
+from funcgrad.report.findings import cause_of
+from funcgrad.runs.finding import Finding
+from funcgrad.runs.request import WORKING, Intervention
+from funcgrad.runs.run import Pair, first_run
+from funcgrad.sources.route import RouteSource
+from funcgrad.state.lazy import initialise_lazy
+
+Allow = str | Iterable[str]
+
+_SWITCHED_OFF = {
+    "randomness": (Intervention("expectations"), Intervention("unshuffled")),
+    "sample_coupling": (Intervention("running_statistics"),),
+}
+_ALLOWED = {
+    "randomness": "Randomness, which was allowed: dropout was off, nothing was shuffled, and "
+    "PyTorch's other draws were constants.",
+    "sample_coupling": "Batch statistics, which were allowed: BatchNorm used its running ones.",
+}
+
+
+def allowed_codes(allow: Allow) -> list[str]:
+    codes = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+    for code in codes:
+        require_choice("an item of allow", code, list(_SWITCHED_OFF))
+    return list(dict.fromkeys(codes))
+
+
+def switched_off(allow: Allow) -> list[Intervention]:
+    return [change for code in allowed_codes(allow) for change in _SWITCHED_OFF[code]]
+
+
+def allowed_sentences(allow: Allow) -> list[str]:
+    return [_ALLOWED[code] for code in allowed_codes(allow)]
+
+
+def examine(
+    pair: Pair, allow: Allow = (), faults: Sequence[Finding] = (), causes: bool = True
+) -> Report:
+    """`faults` are what the check has seen directly. Any of them fails the report."""
+    codes = allowed_codes(allow)
+    pair = pair.under(*switched_off(codes)).remembered()
+    for source in pair.sources:
+        first_run(source, WORKING.under(*pair.interventions))
+    judgement = judge(pair, len(faults))
+    report = report_of(judgement)
+    findings = [*faults, *(explain(judgement) if causes else ())]
+    stubborn = [
+        f"allow= could not switch off the {finding.code} in {finding.where}."
+        for finding in findings
+        if finding.code in codes
+    ]
+    return replace(
+        report,
+        causes=tuple(map(worded, findings)),
+        notes=(*report.notes, *stubborn),
+        unchecked=(*allowed_sentences(codes), *report.unchecked),
+    )
+
+
+def worded(finding: Finding) -> Cause:
+    return cause_of(finding.code, finding.where, finding.claims, finding.facts, finding.remaining)
+
+
+def route_sources(
+    model: nn.Module, routes: Sequence[Route], batch: Any, params: Names
+) -> list[RouteSource]:
+    require_samples(batch)
+    initialise_lazy(model, lambda: routes[0](model, private_copy(batch)))
+    selected = trainable(model, params)
+    return [RouteSource(model, selected, r, batch, neighbours=tuple(routes)) for r in routes]
+
+
+def pair_of(a: Any, b: Any, **description: Any) -> Pair:
+    """Of two sources on one batch."""
+    with suppress(TypeError, ValueError):
+        description["samples"] = count_samples(a.batch)
+    return Pair((a, b), **description)

@@ -1,1 +1,0 @@
-"""Reads saved gradients without running a file's code or trusting the sizes it declares."""

@@ -1,0 +1,1 @@
+"""One dispatch mode with hooks: float64 shadows, observers and interventions."""

@@ -1,0 +1,40 @@
+"""PyTorch's random ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad.replay.mode import Op
+
+DRAWS = {
+    *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),
+    *("random_", "uniform_", "normal", "normal_", "bernoulli", "bernoulli_", "native_dropout"),
+    *("exponential_", "cauchy_", "log_normal_", "geometric_", "multinomial", "poisson"),
+    *("binomial", "_standard_gamma", "_sample_dirichlet"),
+}
+"""The ops that return their random numbers. Fused kernels keep theirs inside."""
+
+
+def is_random(op: Op) -> bool:
+    """Fused attention and RNNs are tagged as random even when their dropout is off."""
+    if torch.Tag.nondeterministic_seeded not in op.func.tags:
+        return False
+    if "attention" in op.name or "rnn" in op.name:
+        return bool(op.get("dropout_p") or (op.get("dropout") and op.get("train")))
+    return True
+
+
+def drawn(op: Op, result: Any) -> Tensor:
+    """The random part of an op's result."""
+    draw: Tensor = result[1] if op.name == "native_dropout" else result
+    return draw
+
+
+def is_shuffle(op: Op) -> bool:
+    """Whether the op only orders data: a permutation, or the seed that a DataLoader takes."""
+    if op.name == "random_":
+        return not op.args[0].ndim and op.args[0].dtype == torch.long
+    return op.name == "randperm"

@@ -1,0 +1,44 @@
+"""Wide forms of the ops whose kernels refuse a wide dtype, or waste memory in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad.state.memory import sparse_zeros
+
+
+def _unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    for grad in grads:
+        found_inf.add_(~grad.isfinite().all()).clamp_(max=1)
+        grad.mul_(inverse_scale)
+
+
+def _update_scale(scale: Tensor, tracker: Tensor, found_inf: Tensor, *factors: Any) -> Tensor:
+    narrow = scale.float()
+    torch.ops.aten._amp_update_scale_(narrow, tracker, found_inf.float(), *factors)
+    return scale.copy_(narrow)
+
+
+def _embedding_backward(
+    grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Tensor:
+    """Most rows stay zero, and need not take memory."""
+    width = grad.shape[-1]
+    indices, grad = indices.reshape(-1), grad.reshape(indices.numel(), width)
+    if by_frequency:
+        grad = grad / indices.bincount(minlength=rows)[indices, None]
+    table = sparse_zeros((rows, width), grad.dtype, grad.device).index_add_(0, indices, grad)
+    if padding >= 0:
+        table[padding] = 0
+    return table
+
+
+FORMS: dict[str, Callable[..., Any]] = {
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "_amp_update_scale_": _update_scale,
+    "embedding_dense_backward": _embedding_backward,
+}

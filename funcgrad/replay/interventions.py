@@ -1,0 +1,145 @@
+"""The changes to the user's code that a request can name. Each is undone with the run's state."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from funcgrad.pytorch.private import BatchNorm, unobserved
+from funcgrad.pytorch.source import current_line
+from funcgrad.replay.draws import DRAWS, is_shuffle
+from funcgrad.replay.mode import Op, Proceed
+from funcgrad.replay.nudge import nudge_
+from funcgrad.replay.observers.backward_log import DETACHES
+from funcgrad.replay.repairs import by_autograd
+from funcgrad.replay.scene import Scene
+
+_aten = torch.ops.aten
+_NEARBY = 2.0**-7
+"""Well below a usual initial weight, and well inside float16's range."""
+
+
+@contextmanager
+def expectations(scene: Scene) -> Iterator[None]:
+    """Replaces each draw by a constant, which for dropout's mask means no dropout."""
+
+    def hook(op: Op, proceed: Proceed) -> Any:
+        if op.name == "native_dropout":
+            return proceed(op.where(p=0.0))
+        if op.name == "native_dropout_backward":
+            return proceed(op.where(scale=1.0))
+        if "attention" in op.name or "rnn" in op.name:
+            return proceed(op.where(dropout_p=0.0, dropout=0.0))
+        draw = proceed(op)
+        if op.name not in DRAWS or is_shuffle(op):
+            return draw
+        value = _expectation(op, draw)
+        write = _aten.copy_.default if isinstance(value, Tensor) else _aten.fill_.Scalar
+        return proceed(Op(write, (draw, value), {}))
+
+    scene.mode.add(hook)
+    yield
+
+
+def _expectation(op: Op, draw: Tensor) -> Any:
+    if op.name == "bernoulli_":
+        return op.get("p", 0.5)
+    if op.name == "bernoulli":
+        return op.get("p", op.args[0])
+    if op.name in ("normal", "normal_"):
+        return op.get("mean", 0.0)
+    return 0 if "randn" in op.name or not draw.is_floating_point() else 0.75
+
+
+@contextmanager
+def unshuffled(scene: Scene) -> Iterator[None]:
+    def hook(op: Op, proceed: Proceed) -> Any:
+        draw = proceed(op)
+        if op.name == "randperm":
+            return draw.copy_(torch.arange(len(draw), device=draw.device))
+        return draw.zero_() if is_shuffle(op) else draw
+
+    scene.mode.add(hook)
+    yield
+
+
+@contextmanager
+def reseeded_python(scene: Scene) -> Iterator[None]:
+    random.seed(random.random())
+    np.random.seed(random.getrandbits(32))
+    yield
+
+
+@contextmanager
+def running_statistics(scene: Scene) -> Iterator[None]:
+    """BatchNorm as in eval mode. One that keeps no statistics gets a mean of 0 and variance 1."""
+
+    def to_eval(module: Any, args: Any) -> None:
+        module.training = False
+        if module.running_mean is None:
+            module.running_mean = args[0].new_zeros(module.num_features)
+            module.running_var = args[0].new_ones(module.num_features)
+
+    for module in scene.model.modules():
+        if isinstance(module, BatchNorm):  # Hooks, since a route may call model.train().
+            module.register_forward_pre_hook(to_eval)
+    yield
+
+
+@contextmanager
+def other_weights(scene: Scene) -> Iterator[None]:
+    with unobserved():
+        for parameter in scene.params.values():
+            nudge_(parameter, 0, 0.25)
+    yield
+
+
+@contextmanager
+def nearby_weights(scene: Scene) -> Iterator[None]:
+    """Gives small values to the weights that are all zero, and so cut others off from the loss."""
+
+    def wake(module: nn.Module, *_: Any) -> None:
+        for parameter in module.parameters() if id(module) not in seen else ():
+            with unobserved():
+                if not parameter.is_floating_point() or parameter.is_meta or parameter.any():
+                    continue
+                steps = torch.arange(1, parameter.numel() + 1, dtype=torch.float64, device="cpu")
+                values = (steps.square().sin() * _NEARBY).view(parameter.shape).to(parameter)
+            parameter.data.copy_(values)
+        seen.update(map(id, module.modules()))
+
+    seen: set[int] = set()
+    wake(scene.model)
+    with register_module_forward_pre_hook(wake):  # Replicas of the model must stay equal to it.
+        yield
+
+
+class _Reattached(TorchFunctionMode):
+    def __init__(self, _: Scene, line: str) -> None:
+        super().__init__()
+        self._line = line
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in DETACHES and current_line() == self._line:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+INTERVENTIONS: dict[str, Callable[..., AbstractContextManager[Any]]] = {
+    "expectations": expectations,
+    "unshuffled": unshuffled,
+    "reseeded_python": reseeded_python,
+    "running_statistics": running_statistics,
+    "other_weights": other_weights,
+    "nearby_weights": nearby_weights,
+    "by_autograd": by_autograd,
+    "reattached": _Reattached,
+}

@@ -1,0 +1,109 @@
+"""The one dispatch mode. Every op passes through its hooks, from the outermost to the innermost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.pytorch.private import (
+    TorchDispatchMode,
+    argument_names,
+    composite_kernel,
+    is_faking,
+    op_name,
+    written_names,
+)
+
+
+class Op(NamedTuple):
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return op_name(self.func)
+
+    @property
+    def is_view(self) -> bool:
+        return bool(self.func.is_view or torch.Tag.inplace_view in self.func.tags)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_of([*self.args, *self.kwargs.values()])
+
+    @property
+    def written(self) -> list[Tensor]:
+        return tensors_of([self.get(name) for name in written_names(self.func)])
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An argument by its name in the op's schema."""
+        given = dict(zip(argument_names(self.func), self.args, strict=False))
+        return given.get(name, self.kwargs.get(name, default))
+
+    def where(self, **values: Any) -> Op:
+        """The op with other values for those of these arguments that it was given."""
+        named = zip(argument_names(self.func), self.args, strict=False)
+        args = tuple(values.get(name, value) for name, value in named)
+        return Op(self.func, args, {k: values.get(k, v) for k, v in self.kwargs.items()})
+
+    def map(self, change: Callable[[Any], Any]) -> Op:
+        kwargs = {name: mapped(change, value) for name, value in self.kwargs.items()}
+        return Op(self.func, mapped(change, self.args), kwargs)
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+
+Proceed = Callable[[Op], Any]
+Hook = Callable[[Op, Proceed], Any]
+"""Gives an op's result, usually by calling `proceed`, which runs the hooks further in."""
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """The items of an op's arguments or results, which nest in lists and tuples only."""
+    if isinstance(tree, (list, tuple)):
+        for item in tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, (list, tuple)):
+        return type(tree)([mapped(change, item) for item in tree])
+    return change(tree)
+
+
+class Mode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._chain: Proceed = Op.run
+
+    def add(self, hook: Hook) -> None:
+        """Put a hook outside of those that are there."""
+        self._chain = partial(_call, hook, self._chain)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_faking():
+            return func(*args, **kwargs)
+        if any(kind not in (Tensor, nn.Parameter) for kind in types):
+            return NotImplemented  # A subclass such as DTensor first becomes ops on plain tensors.
+        composite = composite_kernel(func)
+        if composite is not None:
+            with self:
+                return composite(*args, **kwargs)
+        return self._chain(Op(func, args, kwargs))
+
+
+def _call(hook: Hook, proceed: Proceed, op: Op) -> Any:
+    return hook(op, proceed)

@@ -1,0 +1,1 @@
+"""Observers of a run. Each leaves plain data in `Run.observed`."""

@@ -1,0 +1,264 @@
+"""Observes a route's backward calls: what each delivered, and what else touched `.grad`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
+
+from funcgrad.gradients.stateless_mode import writes_in_place
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
+from funcgrad.pytorch.private import (
+    custom_function,
+    outside_transforms,
+    physical,
+    storage_key,
+    transform_level,
+    unobserved,
+)
+from funcgrad.pytorch.source import called_function, current_line
+from funcgrad.replay.observers.replicas import Replicas
+from funcgrad.replay.observers.terms import terms_of
+from funcgrad.replay.scene import Scene
+from funcgrad.runs.measure import Sketches, sketches
+from funcgrad.state.preserve import patched
+
+_tensor: Any = Tensor
+DETACHES = {Tensor.detach, torch.detach, _tensor.data.__get__}
+_FREEZES = {Tensor.requires_grad_, _tensor.requires_grad.__set__}
+_EXPORTS = {Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.detach_}
+_LOOKS_AT_A_CUT = 8
+
+
+@dataclass
+class Pass:
+    """One call of `backward` or `autograd.grad`, or one term of its loss."""
+
+    line: str
+    delivered: Sketches
+    loss: float | None = None
+    arrived: bool = False
+
+    def add(self, name: str, sketched: Tensor) -> None:
+        with unobserved():
+            self.delivered[name] += sketched
+        self.arrived = True
+
+
+@dataclass(frozen=True)
+class Edit:
+    line: str
+    function: str
+    passes_before: int
+
+
+@dataclass
+class Cut:
+    """A place where a tensor that requires grad gave rise to one that does not."""
+
+    how: str
+    line: str
+    upstream: set[str] = field(default_factory=set)
+    looks: int = 0
+
+
+@dataclass
+class Backwards:
+    passes: list[Pass] = field(default_factory=list)
+    terms: list[Pass] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    cuts: dict[tuple[str, str], Cut] = field(default_factory=dict)
+    functions: dict[str, str] = field(default_factory=dict)
+    """Each `autograd.Function` in the graphs by its full name, with the place of its first use."""
+    reached: set[str] = field(default_factory=set)
+    opaque: bool = False
+    """Whether some gradients came from a transform, and cannot be followed."""
+    transformed: int = 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether `passes` is all. Among ordinary passes, a transform's are steps of the loss."""
+        return not self.opaque and self.transformed in (0, len(self.passes))
+
+
+def full_name(function: type) -> str:
+    return f"{function.__module__}.{function.__qualname__}"
+
+
+class BackwardLog(TorchFunctionMode):
+    def __init__(self, scene: Scene, replicas: Replicas, by_term: bool) -> None:
+        super().__init__()
+        self._scene, self._params, self._locator = scene, scene.params, scene.locator
+        self._replicas, self._by_term = replicas, by_term
+        self._unread: dict[int, list[tuple[Pass, str, Tensor]]] = defaultdict(list)
+        """What passes delivered to a copy of a parameter. It counts once the route reads it."""
+        self._names = {id(p): name for name, p in scene.params.items()}
+        self.log = Backwards()
+
+    def _receive(self, this: Pass, name: str, grad: Tensor | None) -> None:
+        if grad is not None:
+            this.add(name, self._scene.sketch(grad))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in BACKWARDS:
+            return (self._in_transform if transform_level() else self._backward)(func, args, kwargs)
+        if args and not transform_level():
+            if func == _tensor.grad.__get__:
+                self._read(args[0])
+            self._note_edit(func, args, kwargs)
+            self._note_cut(func, args)
+        result = func(*args, **kwargs)
+        self._locator.mark()
+        return result
+
+    def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.log.opaque |= bool(kwargs.get("is_grads_batched"))
+        if kwargs.get("is_grads_batched") or (
+            func is torch.autograd.grad and kwargs.get("create_graph")
+        ):
+            return func(*args, **kwargs)
+        self._locator.mark()
+        roots = tensors_in(args[0])
+        given = kwargs.get("gradient", kwargs.get("grad_tensors", kwargs.get("grad_outputs")))
+        nodes = nodes_of(*roots)
+        leaves = leaves_of(nodes)
+        copies = self._replicas.among(leaves)
+        self.log.reached.update(self._names[i] for i in leaves if i in self._names)
+        for node in reversed(nodes):
+            if function := custom_function(node):
+                self.log.functions.setdefault(
+                    full_name(function), str(self._locator.place_of(node))
+                )
+        with unobserved():
+            this = Pass(
+                current_line(),
+                sketches({}, self._params),
+                _value(*(list(map(self._scene.exact, tensors_in(t))) for t in (roots, given))),
+            )
+        if self._by_term and len(roots) == 1 and given is None:
+            for node, grads in terms_of(roots[0], self._params):
+                where = f"{node.name().split('Backward')[0]} at {self._locator.place_of(node)}"
+                with unobserved():
+                    self.log.terms.append(Pass(where, sketches({}, self._params)))
+                for name, grad in grads.items():
+                    self._receive(self.log.terms[-1], name, grad)
+        with ExitStack() as hooks:
+            # Registered last, so that they see what the user's own hooks pass on.
+            for name, parameter in self._params.items():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(partial(self._receive, this, name)))
+            for name, copy in copies:
+                hooks.enter_context(copy.register_hook(partial(self._hold, this, name, id(copy))))
+            result = func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            for _, copy in copies:
+                self._read(copy)
+        if this.arrived or func is not torch.autograd.grad:
+            self.log.passes.append(this)
+        return result
+
+    def _hold(self, this: Pass, name: str, copy: int, grad: Tensor | None) -> None:
+        if grad is not None:
+            self._unread[copy].append((this, name, self._scene.sketch(grad)))
+
+    def _read(self, copy: Tensor) -> None:
+        for this, name, delivered in self._unread.pop(id(copy), ()):
+            this.add(name, delivered)
+            self.log.reached.add(name)
+
+    def _in_transform(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`torch.func.grad` of a stateless call is a pass like any other, unless it is batched."""
+        result = func(*args, **kwargs)
+        roots, inputs = tensors_in(args[0]), tensors_in(args[1:2])
+        copies = self._replicas.among([id(tensor) for tensor in inputs])
+        of_the_model = len(roots) == 1 and 0 < len(copies) == len(inputs)
+        batched = any(physical(tensor)[1] for tensor in tensors_in((roots, result)))
+        if transform_level() > 1 or batched or not of_the_model or roots[0].ndim:
+            self.log.opaque = True
+            return result
+        with unobserved(), outside_transforms():
+            this = Pass(
+                current_line(),
+                sketches({}, self._params),
+                float(self._scene.exact(physical(roots[0])[0])),
+            )
+            for (name, _), grad in zip(copies, result, strict=True):
+                if grad is not None:
+                    self._receive(this, name, physical(grad)[0])
+                    self.log.reached.add(name)
+        self.log.passes.append(this)
+        self.log.transformed += 1
+        return result
+
+    def _note_edit(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if not self.log.passes or not writes_in_place(func, kwargs):
+            return
+        if func == _tensor.grad.__set__:
+            edits = id(args[0]) in self._names
+        else:
+            grads = [p.grad for p in self._params.values() if p.grad is not None]
+            held = {storage_key(g) for g in grads if g.layout == torch.strided}
+            written = tensors_in(kwargs.get("out", args[0]))
+            edits = any(t.layout == torch.strided and storage_key(t) in held for t in written)
+        if edits:
+            edit = Edit(current_line(), called_function(), len(self.log.passes))
+            if edit not in self.log.edits[-1:]:
+                self.log.edits.append(edit)
+
+    def _note_cut(self, func: Any, args: Any) -> None:
+        if func in DETACHES:
+            how = "detach"
+        elif func in _EXPORTS:
+            how = func.__name__.strip("_")
+        elif func in _FREEZES and args[1:] and not args[1]:
+            how = "requires_grad_(False)"
+        elif not torch.is_grad_enabled() and getattr(func, "__name__", "") != "__get__":
+            how = "code that runs with gradients off"
+        else:
+            return
+        live = [t for t in tensors_in(args) if t.requires_grad]
+        if live:
+            line = current_line()
+            cut = self.log.cuts.setdefault((how, line), Cut(how, line))
+            cut.upstream.update(self._names[id(t)] for t in live if id(t) in self._names)
+            inner = [t for t in live if t.grad_fn is not None]
+            if inner and cut.looks < _LOOKS_AT_A_CUT:
+                cut.looks += 1
+                leaves = leaves_of(nodes_of(*inner))
+                cut.upstream.update(self._names[i] for i in leaves if i in self._names)
+
+
+@contextmanager
+def visible_backward() -> Iterator[None]:
+    """Older PyTorch does not show `torch.autograd.backward` to a `TorchFunctionMode`."""
+    original = torch.autograd.backward
+
+    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        roots = tensors_in(tensors)
+        if args or not has_torch_function(roots):
+            return original(tensors, grad_tensors, *args, **kwargs)
+        return handle_torch_function(original, roots, tensors, grad_tensors=grad_tensors, **kwargs)
+
+    hidden = original in BACKWARDS and "handle_torch_function" not in original.__code__.co_names
+    with patched(torch.autograd, "backward", backward) if hidden else nullcontext():
+        yield
+
+
+def _value(roots: list[Tensor], given: list[Tensor]) -> float | None:
+    """The loss that a backward call differentiates. None if it carries on an earlier call."""
+    if not given:
+        return sum(float(root.sum()) for root in roots)
+    if len(given) != len(roots) or any(g.is_complex() for g in given):
+        return None
+    if any(g.ndim > 1 and (g != g.flatten()[0]).any() for g in given):
+        return None
+    return sum(float((root * g).sum()) for root, g in zip(roots, given, strict=True))

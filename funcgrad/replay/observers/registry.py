@@ -1,0 +1,25 @@
+"""The observers that a request can name. Each yields plain data, and fills it during the run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from funcgrad.replay.observers.activations import activations
+from funcgrad.replay.observers.module_log import first_calls
+from funcgrad.replay.observers.nonfinite import nonfinite
+from funcgrad.replay.observers.precision import compensated_sums, flushes
+from funcgrad.replay.observers.trace import trace
+from funcgrad.replay.scene import Scene
+
+OBSERVERS: dict[str, Callable[[Scene], AbstractContextManager[Any]]] = {
+    "trace": trace,
+    "terms": partial(trace, by_term=True),
+    "activations": activations,
+    "first_calls": first_calls,
+    "nonfinite": nonfinite,
+    "compensated_sums": compensated_sums,
+    "flushes": flushes,
+}

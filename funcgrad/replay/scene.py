@@ -1,0 +1,36 @@
+"""What observers and interventions get to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.pytorch.private import unobserved
+from funcgrad.pytorch.source import Locator
+from funcgrad.replay.mode import Mode
+from funcgrad.replay.shadows import Shadows
+from funcgrad.runs.measure import sketch
+
+
+@dataclass(frozen=True)
+class Scene:
+    model: nn.Module
+    params: Mapping[str, Tensor]
+    inputs: Sequence[Tensor]
+    mode: Mode
+    shadows: Shadows | None
+    locator: Locator
+    """Follows the run only if it has observers."""
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        """The value behind a tensor. Call it in a hook of the mode, or under `unobserved()`."""
+        if self.shadows is None or tensor.layout not in (torch.strided, torch.sparse_coo):
+            return tensor.detach()
+        return self.shadows.read(tensor).detach()
+
+    def sketch(self, tensor: Tensor) -> Tensor:
+        with unobserved():
+            return sketch(self.exact(tensor))

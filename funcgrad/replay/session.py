@@ -1,0 +1,128 @@
+"""Carries out one request around user code, in whichever process that code runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from funcgrad.pytorch.private import load_compiler, unobserved
+from funcgrad.pytorch.source import Locator
+from funcgrad.replay.compiled import running_eagerly
+from funcgrad.replay.crossings import Crossings, unfused_lstm
+from funcgrad.replay.interventions import INTERVENTIONS
+from funcgrad.replay.mode import Hook, Mode, tensors_of
+from funcgrad.replay.nudge import nudge_
+from funcgrad.replay.observers.registry import OBSERVERS
+from funcgrad.replay.scene import Scene
+from funcgrad.replay.shadows import Shadows
+from funcgrad.replay.steps import Steps
+from funcgrad.replay.widening import Widening
+from funcgrad.runs.measure import sketch, unit_roundoff
+from funcgrad.runs.request import Request
+from funcgrad.runs.run import Run, Unavailable
+from funcgrad.state.memory import widest
+from funcgrad.summation.formats import SHADOWED
+
+
+class Session:
+    """Enter it, run the user's code, leave it, and take the `result()`.
+
+    It does not protect the user's state: a nudge or an intervention may change the weights.
+    `inputs` are nudged with them, and `hooks` see the ops before the shadows do.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        model: nn.Module,
+        params: Mapping[str, Tensor],
+        inputs: Sequence[Tensor] = (),
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        self._request, self._hooks = request, hooks
+        shadows = _shadows(request, model)
+        self.scene = Scene(model, params, inputs, Mode(), shadows, Locator(model))
+        self._steps = Steps(self.scene, request.keep)
+        self._observed: dict[str, Any] = {}
+        self._left_out: list[str] = []
+
+    def __enter__(self) -> Session:
+        load_compiler()
+        self._nudge_digits()
+        request, scene = self._request, self.scene
+        with ExitStack() as stack:
+            if scene.shadows is not None:
+                crossings = Crossings(scene.shadows)
+                scene.mode.add(Widening(scene.shadows))
+                scene.mode.add(crossings.lift)
+                stack.enter_context(unfused_lstm())
+                stack.enter_context(crossings)
+                stack.callback(SHADOWED.reset, SHADOWED.set(True))
+            if request.precision or request.observers or request.interventions:
+                stack.enter_context(running_eagerly(self._left_out))
+            for hook in (*self._hooks, self._steps):
+                scene.mode.add(hook)
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            if request.observers:
+                stack.enter_context(scene.locator.following())
+            for change in request.interventions:
+                stack.enter_context(INTERVENTIONS[change.name](scene, *change.arguments))
+            for name in request.observers:
+                self._observed[name] = stack.enter_context(OBSERVERS[name](scene))
+            stack.enter_context(scene.mode)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def result(self) -> Run:
+        params, shadows = self.scene.params, self.scene.shadows
+        kept = self._steps.gradients()
+        with unobserved():
+            sketches = {k: kept[k][1] if k in kept else sketch(None, p) for k, p in params.items()}
+        unit = max(unit_roundoff(p.dtype) for p in params.values())
+        return Run(
+            {name: kept[name][0] if name in kept else None for name in params},
+            sketches,
+            {name: p.numel() for name, p in params.items()},
+            max(unit, shadows.unit) if shadows else unit,
+            self._steps.clipping(),
+            frozenset(shadows.constants if shadows else ()),
+            tuple(shadows.kernels if shadows else ()),
+            observed=self._observed,
+            left_out=tuple(self._left_out),
+        )
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        if self.scene.shadows is not None:
+            for state in optimizer.state.values():
+                for tensor in tensors_of(list(state.values()) if isinstance(state, dict) else []):
+                    self.scene.shadows.ignore(tensor)
+        return self._steps.before_step(optimizer, args, kwargs)
+
+    def _nudge_digits(self) -> None:
+        """Tensors that have a shadow are nudged there. The others are nudged themselves."""
+        nudge, shadows = self._request.nudge, self.scene.shadows
+        if nudge is None or nudge.target != "digits":
+            return
+        for tensor in (*self.scene.inputs, *self.scene.params.values()):
+            if shadows is None or tensor.dtype not in shadows.wider:
+                nudge_(tensor, nudge.seed)
+
+
+def _shadows(request: Request, model: nn.Module) -> Shadows | None:
+    if request.precision is None:
+        return None
+    dtype = getattr(torch, request.precision)
+    weights = [p for p in model.parameters() if p.layout == torch.strided]
+    widest_itemsize = min((widest(p.device).itemsize for p in weights), default=math.inf)
+    if widest_itemsize < dtype.itemsize:
+        raise Unavailable(f"is on a device without {request.precision}")
+    return Shadows(dtype, weights, request.nudge, request.follow)

@@ -1,0 +1,248 @@
+"""Wide values behind the user's tensors: one flat shadow a storage, so views need nothing.
+
+A tensor holds its shadow, rounded. Where it does not, something wrote to it outside the
+dispatcher, such as Triton or NumPy, and the shadow takes the tensor's value. A tensor without a
+shadow is its own exact value.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from funcgrad.pytorch.private import negated_view, sparse_parts, storage_key
+from funcgrad.pytorch.source import current_line
+from funcgrad.replay.nudge import is_rounded, nudged
+from funcgrad.runs.measure import unit_roundoff
+from funcgrad.runs.request import Nudge
+from funcgrad.runs.run import Constant
+
+CONSTANT_NUDGE = 2.0**-12
+"""Small enough that the gradient answers linearly, and far above a float32 shadow's own noise."""
+_FINGERPRINTED = 4096
+
+
+@dataclass
+class _Shadow:
+    wide: Tensor
+    written: Tensor | None
+    """What funcgrad last left in the storage, in runs where that is not the rounded shadow."""
+
+
+class Shadows:
+    def __init__(
+        self, dtype: torch.dtype, weights: Iterable[Tensor], nudge: Nudge | None, follow: bool
+    ) -> None:
+        self.dtype, self.follow = dtype, follow
+        narrow = {torch.float16, torch.bfloat16, torch.float32} - {dtype}
+        self.wider = dict.fromkeys(narrow, dtype)
+        if dtype == torch.float64:
+            self.wider[torch.complex64] = torch.complex128
+        self.unit = unit_roundoff(dtype)
+        """Of the narrowest dtype seen."""
+        self.constants: set[Constant] = set()
+        self.kernels: dict[str, None] = {}
+        self._target, self._seed = (nudge.target, nudge.seed) if nudge else ("", 0)
+        self._table: WeakKeyDictionary[Any, dict[torch.dtype, _Shadow]] = WeakKeyDictionary()
+        self._is_constant: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+        self._weights: dict[int, list[Tensor]] = defaultdict(list)
+        for weight in weights:
+            self._weights[weight.untyped_storage().nbytes()].append(weight)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The tensor's exact value, as a view of its shadow if it has one."""
+        if tensor.dtype not in self.wider or tensor.is_meta:
+            return tensor
+        self.unit = max(self.unit, unit_roundoff(tensor.dtype))
+        if tensor.is_sparse:
+            indices, values = sparse_parts(tensor)
+            return torch.sparse_coo_tensor(
+                indices,
+                self.read(values),
+                tensor.shape,
+                is_coalesced=tensor.is_coalesced(),
+                check_invariants=False,
+            )
+        shadow = self._find(tensor)
+        if shadow is None:
+            return self._entering(tensor)
+        self._take_foreign_writes(tensor, shadow)
+        return _like(shadow.wide, tensor)
+
+    def has(self, tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and self._find(tensor) is not None
+
+    def covers(self, tensor: Tensor, wide: Tensor) -> bool:
+        """Whether `wide` is still the view of its shadow that belongs to the tensor."""
+        shadow = self._find(tensor)
+        if shadow is None or _layout(tensor) != _layout(wide):
+            return False
+        return storage_key(shadow.wide) == storage_key(wide)
+
+    def writable(self, tensor: Tensor, overwritten: bool = False) -> Tensor:
+        """A view of the tensor's shadow, which it gets now if it has none."""
+        shadow = self._find(tensor)
+        if shadow is None:
+            whole = _whole(tensor)
+            wide = whole.to(self.dtype) if overwritten else self._entering(whole)
+            shadow = self._add(tensor, wide)
+        return _like(shadow.wide, tensor) if overwritten else self.read(tensor)
+
+    def rounded(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
+        """A new tensor with `wide` behind it."""
+        if wide.is_sparse:
+            real = wide.to(dtype)
+            self.attach(sparse_parts(real)[1], sparse_parts(wide)[1])
+            return real
+        real = torch.empty_strided(wide.shape, wide.stride(), dtype=dtype, device=wide.device)
+        self.attach(real, wide)
+        self.publish(real)
+        return real
+
+    def attach(self, real: Tensor, wide: Tensor) -> None:
+        """Put `wide` behind a tensor that an op has just made."""
+        self.unit = max(self.unit, unit_roundoff(real.dtype))
+        if real.is_sparse:
+            real, wide = sparse_parts(real)[1], sparse_parts(wide)[1]
+        flat = _whole(wide)
+        plain = not (wide.is_conj() or wide.is_neg())
+        if plain and len(flat) == len(_whole(real)) and _layout(real) == _layout(wide):
+            self._add(real, flat)
+        else:
+            self.writable(real, overwritten=True).copy_(wide)
+
+    def publish(self, tensor: Tensor) -> None:
+        """Bring a tensor into line with its shadow, after an op has written to that."""
+        shadow = self._find(tensor)
+        assert shadow is not None
+        real, wide = _region(_whole(tensor), tensor), _region(shadow.wide, tensor)
+        if not self.follow:
+            real.copy_(self._rounded_anew(wide, real.dtype))
+        if shadow.written is not None:
+            _region(shadow.written, tensor).copy_(real)
+
+    def settle(self, tensor: Tensor, kernel: str = "") -> None:
+        """Take a tensor's value as exact: a random draw, or else the result of `kernel`."""
+        if kernel:
+            self.kernels[" at ".join(filter(None, [kernel, current_line()]))] = None
+        if tensor.dtype in self.wider and tensor.layout == torch.strided and not tensor.is_meta:
+            self.unit = max(self.unit, unit_roundoff(tensor.dtype))
+            self.writable(tensor, overwritten=True)
+            shadow = self._find(tensor)
+            assert shadow is not None
+            self._adopt(tensor, shadow, None, noisy=bool(kernel))
+
+    def ignore(self, tensor: Tensor) -> None:
+        """Say that a tensor from before the run has no bearing on the gradient."""
+        self._is_constant[tensor.untyped_storage()] = False
+
+    def _find(self, tensor: Tensor) -> _Shadow | None:
+        storage, dtype = tensor.untyped_storage(), tensor.dtype.to_real()
+        shadow = self._table.get(storage, {}).get(dtype)
+        if shadow is not None and len(shadow.wide) < storage.nbytes() // dtype.itemsize:
+            grown = _whole(tensor).to(self.dtype)
+            grown[: len(shadow.wide)] = shadow.wide
+            return self._add(tensor, grown)
+        return shadow
+
+    def _add(self, tensor: Tensor, wide: Tensor) -> _Shadow:
+        apart = self.follow or bool(self._target)
+        shadow = _Shadow(wide, _whole(tensor).clone() if apart else None)
+        self._table.setdefault(tensor.untyped_storage(), {})[tensor.dtype.to_real()] = shadow
+        return shadow
+
+    def _rounded_anew(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
+        """In a probe of the kernels, values that round up or down at random."""
+        if self._target != "kernels":
+            return wide
+        return nudged(wide, unit_roundoff(dtype), self._seed)
+
+    def _take_foreign_writes(self, tensor: Tensor, shadow: _Shadow) -> None:
+        real = _region(_whole(tensor), tensor)
+        left = shadow.wide if shadow.written is None else shadow.written
+        expected = _region(left, tensor).to(real.dtype)
+        if torch.equal(real, expected):
+            return
+        changed = (real != expected) & ~(real.isnan() & expected.isnan())
+        if changed.any():
+            self.kernels[f"a write from outside PyTorch's ops before {current_line()}"] = None
+            self._adopt(tensor, shadow, changed, noisy=True)
+
+    def _adopt(self, tensor: Tensor, shadow: _Shadow, where: Tensor | None, noisy: bool) -> None:
+        real, wide = _region(_whole(tensor), tensor), _region(shadow.wide, tensor)
+        values = real.to(self.dtype)
+        if noisy:
+            values = self._rounded_anew(values, real.dtype)
+        wide.copy_(values if where is None else torch.where(where, values, wide))
+        if shadow.written is not None:
+            _region(shadow.written, tensor).copy_(real)
+
+    def _entering(self, tensor: Tensor) -> Tensor:
+        """A wide copy of a tensor from before the run."""
+        storage = tensor.untyped_storage()
+        if storage not in self._is_constant:
+            self._is_constant[storage] = self._note_constant(tensor)
+        wide = tensor.to(self.wider[tensor.dtype])
+        if wide.is_complex():
+            return wide
+        if self._target == "digits":
+            return nudged(wide, 3 * unit_roundoff(self.dtype), self._seed)
+        if self._target == "constants" and self._is_constant[storage]:
+            return nudged(wide, CONSTANT_NUDGE, self._seed)
+        return wide
+
+    def _note_constant(self, tensor: Tensor) -> bool:
+        """The model's weights are exact by definition, also where a replica holds them."""
+        values, alike = _whole(tensor), self._weights.get(tensor.untyped_storage().nbytes(), [])
+        if any(storage_key(weight) == storage_key(tensor) for weight in alike):
+            return False
+        if any(w.device == tensor.device and torch.equal(_whole(w), values) for w in alike):
+            return False
+        if not any(is_rounded(block.float()).any() for block in values.split(2**20)):
+            return False
+        sample = values[:: 1 + len(values) // _FINGERPRINTED].cpu().double()
+        mark = f"{len(values)} {float(sample.nan_to_num(0, 0, 0).sum()):.12g}"
+        self.constants.add(Constant(mark, unit_roundoff(values.dtype), tensor.numel() == 1))
+        return True
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """The tensor's storage as a vector of real numbers."""
+    if tensor.is_neg():
+        tensor = negated_view(tensor)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    length = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.detach().as_strided((length,), (1,), 0)
+
+
+def _region(flat: Tensor, like: Tensor) -> Tensor:
+    """The real numbers of `flat` that `like` covers in its own storage, each once."""
+    shape, strides, offset = _layout(like)
+    if 0 in strides:
+        shape = [
+            size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)
+        ]
+    if like.is_complex():
+        return flat.as_strided((*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset)
+    return flat.as_strided(shape, strides, offset)
+
+
+def _like(flat: Tensor, like: Tensor) -> Tensor:
+    """The view of `flat` that `like` is of its own storage."""
+    if like.is_complex():
+        flat = torch.view_as_complex(flat[: len(flat) // 2 * 2].view(-1, 2))
+    view = flat.as_strided(*_layout(like))
+    if like.is_conj():
+        view = view.conj()
+    return negated_view(view) if like.is_neg() else view

@@ -1,0 +1,1 @@
+"""Runs as values: what to run, what came of it, and sketches of gradients."""

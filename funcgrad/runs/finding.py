@@ -1,0 +1,19 @@
+"""A cause as data. `report.findings` words it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    where: str
+    claims: tuple[str, ...]
+    """What was measured, each by its key in `report.findings`."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """The figures and names that those claims mention."""
+    remaining: float | None = None
+    """The relative gap with this cause and the earlier ones removed. None if it was only located."""

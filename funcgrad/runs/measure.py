@@ -1,0 +1,110 @@
+"""Norms, distances and small summaries of gradients, where None counts as zeros."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from funcgrad.state.memory import widest
+from funcgrad.summation.formats import as_real
+
+Grads = Mapping[str, Tensor | None]
+Sketches = dict[str, Tensor]
+
+_BLOCK = 2**17
+# Primes, so that no common row length lines up with them. A sketch of width w keeps a norm to
+# about 1 / sqrt(2 w): 6%, 2% and 0.3%.
+_COARSE_SKETCH, _SKETCH, _FINE_SKETCH = 127, 1021, 65521
+_KEPT_WHOLE = 2**20
+
+
+def unit_roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return as_real(tensor.detach().to_dense()).reshape(-1)
+
+
+def distance(a: Tensor | None, b: Tensor | None = None) -> float:
+    """The L2 norm of `a - b` in float64, a block at a time so that nothing large is allocated."""
+    if a is None:
+        return 0.0 if b is None else distance(b)
+    x, y = flat(a), None if b is None else flat(b)
+    if not len(x):
+        return 0.0
+    if widest(x.device) != torch.float64 or (y is not None and y.device != x.device):
+        x, y = x.cpu(), None if y is None else y.cpu()
+    step = _BLOCK if x.is_cpu else 2**24
+
+    def blocks() -> Iterable[Tensor]:
+        for start in range(0, len(x), step):
+            block = x[start : start + step].double()
+            yield block if y is None else block - y[start : start + step].double()
+
+    square = float(torch.stack([block @ block for block in blocks()]).sum())
+    narrow = x.dtype != torch.float64 and (y is None or y.dtype != torch.float64)
+    if 1e-280 < square < math.inf or narrow:
+        return math.sqrt(square)
+    peak = float(torch.stack([block.abs().max() for block in blocks()]).max())
+    if not 0 < peak < math.inf:
+        return peak
+    return peak * math.sqrt(sum(float((block / peak).square().sum()) for block in blocks()))
+
+
+def combined(norms: Iterable[float]) -> float:
+    """The norm of a whole from the norms of its parts."""
+    return math.hypot(*norms)
+
+
+def sketch(tensor: Tensor | None, like: Tensor | None = None, width: int = _SKETCH) -> Tensor:
+    """At most `width` float64 numbers on the CPU: a linear map that about keeps norms.
+
+    Every entry counts, so sums, differences and fits of sketches stand for those of the tensors.
+    `like` gives the size when `tensor` is None.
+    """
+    if tensor is None:
+        assert like is not None
+        size = like.numel() * (2 if like.is_complex() else 1)
+        return torch.zeros(min(size, width), dtype=torch.float64, device="cpu")
+    values = flat(tensor)
+    values = values if widest(values.device) == torch.float64 else values.cpu()
+    if len(values) <= width:
+        return values.to("cpu", torch.float64, copy=True)
+    height, step = len(values) // width, max(1, 2 * _BLOCK // width)
+    rows, tail = values[: height * width].view(height, -1), values[height * width :]
+    signs = _signs(height).to(values.device)
+    total = torch.zeros(width, dtype=torch.float64, device=values.device)
+    for start in range(0, height, step):
+        total.addmv_(rows[start : start + step].double().T, signs[start : start + step])
+    total[: len(tail)] += tail
+    return total.cpu()
+
+
+def condensed(grad: Tensor) -> Tensor:
+    """A copy on the CPU; for over a million entries, a sketch that keeps norms to about 0.3%."""
+    if grad.numel() > _KEPT_WHOLE:
+        return sketch(grad, width=_FINE_SKETCH)
+    return flat(grad).to("cpu", copy=True)
+
+
+def coarse(sketched: Tensor) -> Tensor:
+    """A sketch made small enough for a file's header. One that is so already stays as it is."""
+    return sketch(sketched, width=_COARSE_SKETCH)
+
+
+@lru_cache(maxsize=64)
+def _signs(count: int) -> Tensor:
+    # A hash instead of a generator, whose draws an observer of random ops would see.
+    steps = torch.arange(1, count + 1, dtype=torch.float64, device="cpu")
+    noise = torch.sin(steps.square() * 12.9898)
+    # Sizes a little off 1, so that two equal entries never cancel exactly.
+    return noise.sign() * (1 + (noise.abs() - 2 / math.pi) / 64)
+
+
+def sketches(grads: Grads, params: Mapping[str, Tensor]) -> Sketches:
+    return {name: sketch(grads.get(name), like) for name, like in params.items()}

@@ -1,0 +1,1 @@
+"""Where runs come from: a route, ranks, a file, or finite differences."""

@@ -1,0 +1,1 @@
+"""Files of gradients as people save them."""

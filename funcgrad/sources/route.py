@@ -1,0 +1,121 @@
+"""A function on a live model, which can be run again and again from the same state."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from funcgrad.inputs.arguments import Route
+from funcgrad.inputs.batch import (
+    count_samples,
+    map_tensors,
+    private_copy,
+    strided_like,
+    take,
+    tensors_in,
+)
+from funcgrad.pytorch.source import describe_error, module_label
+from funcgrad.replay.journal import Journal
+from funcgrad.replay.session import Session
+from funcgrad.runs.request import Intervention, Request
+from funcgrad.runs.run import Run, Unavailable
+from funcgrad.state.memory import is_out_of_memory
+from funcgrad.state.preserve import preserved
+from funcgrad.state.reach import reach
+from funcgrad.state.stand_ins import stand_ins
+
+
+@dataclass(frozen=True)
+class RouteSource:
+    model: nn.Module
+    params: Mapping[str, Tensor]
+    route: Route
+    batch: Any
+    plain: Route | None = None
+    """The same mathematics as ordinary backward calls, for observers that cannot follow `route`."""
+    neighbours: tuple[Route, ...] = ()
+    """The other side's code. What it can reach starts without gradients on this side too."""
+    always: tuple[Intervention, ...] = ()
+
+    def run(self, request: Request) -> Run:
+        """The user's errors and warnings surface from the plain working run, and only from it."""
+        if replace(request, keep="sketch") == Request():
+            return self._run(request)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return self._run(request)
+        except Unavailable:
+            raise
+        except Exception as error:
+            what = "runs out of memory" if is_out_of_memory(error) else "fails"
+            precision = request.precision or "an experiment"
+            raise Unavailable(f"{what} in {precision} ({describe_error(error)})") from error
+
+    def _run(self, request: Request) -> Run:
+        source, others = self, []
+        for change in request.under(*self.always).interventions:
+            if change.name == "first_sample":
+                source = replace(source, batch=_with_first_sample(source.batch, *change.arguments))
+            else:
+                others.append(change)
+        request = replace(request, interventions=tuple(others))
+        route = self.plain if self.plain and request.observers else self.route
+        with source.sandbox() as (batch, journal):
+            with Session(request, self.model, self.params, tensors_in(batch), [journal]) as session:
+                route(self.model, batch)
+            run = session.result()
+        return replace(run, left_out=(*run.left_out, *self._bypassed()))
+
+    @contextmanager
+    def sandbox(self) -> Iterator[tuple[Any, Journal]]:
+        """Yields a copy of the batch, while the model holds copies and has no gradients."""
+        found = reach(self.model, self.route, *self.neighbours)
+        with preserved(found), stand_ins(found):
+            batch = private_copy(self.batch, _own)
+            journal = Journal([*found.tensors, *tensors_in(batch)])
+            with journal.keeping():
+                yield batch, journal
+
+    def _bypassed(self) -> list[str]:
+        modules = reach(self.model, self.route).modules
+        return [
+            f"The communication of DistributedDataParallel around {module_label('', m.module)}, "
+            "and its hooks: each rank was judged alone."
+            for m in modules
+            if isinstance(m, DistributedDataParallel)
+        ]
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return strided_like(tensor, tensor.detach().clone()).requires_grad_(tensor.requires_grad)
+
+
+def _with_first_sample(batch: Any, donor: Any, same_labels: Any) -> Any:
+    """The batch with sample `donor` in the place of sample 0. Donor 0 makes that an outlier."""
+    n, old = count_samples(batch), tensors_in(batch)
+    if donor:
+        changed = take(batch, n, [donor, *range(1, n)])
+    elif old[0].ndim and _is_measured(old[0]):
+        outlier = torch.cat([16 * old[0][:1], old[0][1:]]).detach()
+        changed = map_tensors(partial(next, iter([outlier, *old[1:]])), batch)
+    else:
+        raise Unavailable("has no measured input")
+    if not same_labels:
+        return changed
+    # Other labels or masks would move the loss's normalisers, so those stay.
+    both = enumerate(zip(tensors_in(changed), old, strict=True))
+    inputs = (new if not i or _is_measured(new) else kept for i, (new, kept) in both)
+    return map_tensors(partial(next, inputs), batch)
+
+
+def _is_measured(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and bool(tensor.frac().any())
