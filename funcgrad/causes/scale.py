@@ -56,7 +56,11 @@ def scale_finding(rest: Remainder, c: float, only: list[str] | None = None) -> F
     residual = part.gap(scaled(rest.grads[0], c), rest.grads[1])
     c = float(f"{c:.{max(2, round(digits(residual))) if residual < 0.1 else 7}g}")
     fraction = Fraction(c).limit_denominator(100)
-    simple = fraction.denominator > 1 and math.isclose(fraction, c, rel_tol=1e-7)
+    simple = (
+        fraction.denominator > 1
+        and fraction.numerator < 100
+        and math.isclose(fraction, c, rel_tol=1e-7)
+    )
     equals = what_it_equals(rest, c)
     # Files are called A and B, and are gradients themselves.
     facts = {

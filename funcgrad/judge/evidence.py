@@ -95,6 +95,8 @@ class Evidence:
     kernels: bool = False
     """Whether the replays hold values from code that they could not follow."""
     vouched: bool = True
+    estimated: bool = False
+    """Whether one side only estimates the gradients, as finite differences do."""
     followed: Mapping[str, Figures] | None = None
     """Against replays whose maxima, ReLUs and comparisons fall as in the working runs."""
     faults: int = 0
@@ -108,7 +110,8 @@ class Evidence:
 
     @property
     def identical(self) -> bool:
-        return all(not f.gap and f.absent[0] == f.absent[1] for f in self.figures.values())
+        equal = all(not f.gap and f.absent[0] == f.absent[1] for f in self.figures.values())
+        return equal and not self.estimated
 
     @property
     def top(self) -> float:

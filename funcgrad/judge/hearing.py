@@ -152,7 +152,7 @@ def _absorbed(
 
 
 def _clip_differently(runs: Runs) -> bool:
-    """Whether both routes clip by norm, by other factors. That can hide a gradient 4 times too big."""
+    """Whether both routes clip by norm, by other factors. That hides any common factor."""
     a, b = (run.clipping for run in runs)
     shared = a.keys() & b.keys()
     return any(not math.isclose(a[name], b[name], rel_tol=FLOOR) for name in shared)

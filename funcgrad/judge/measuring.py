@@ -46,6 +46,7 @@ def with_replays(evidence: Evidence, working: Runs, replays: Runs, precision: fl
         constants=_constants(a, b),
         kernels=bool(a.kernels or b.kernels),
         vouched=a.vouched and b.vouched,
+        estimated=bool(a.uncertainty or b.uncertainty),
     )
 
 

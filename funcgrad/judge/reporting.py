@@ -181,6 +181,7 @@ def _notes(judgement: Judgement) -> list[str]:
             "At the given weights the routes agree, but some gradients are zero there. This was "
             "found with small values in the weights that are all zero, as after a few steps."
         )
+    notes += _unreached(evidence)
     if not ruling.verdict.ok or evidence.precision is None:
         return notes
     for side in (0, 1):
@@ -207,15 +208,18 @@ def _reach(judgement: Judgement) -> dict[str, float]:
 def _unchecked(judgement: Judgement, reach: dict[str, float] | None) -> list[str]:
     unchecked = list(dict.fromkeys(line for run in judgement.runs for line in run.left_out))
     figures = judgement.evidence.figures
-    absent = [name for name, f in figures.items() if all(f.absent)]
     unseen = [] if reach is None else [k for k, f in figures.items() if k not in reach]
     zero = [name for name in unseen if not figures[name].norm and not all(figures[name].absent)]
     noisy = [name for name in unseen if figures[name].norm]
     for names, why in (
-        (absent, "neither route gives a gradient"),
         (zero, "the gradient is zero on both routes"),
         (noisy, "the gradient is zero on paper, or no larger than its noise"),
     ):
         if names:
             unchecked.append(f"{listing(names)}: {why}.")
-    return unchecked
+    return unchecked + _unreached(judgement.evidence)
+
+
+def _unreached(evidence: Evidence) -> list[str]:
+    absent = [name for name, f in evidence.figures.items() if all(f.absent)]
+    return [f"Neither route gives a gradient to {listing(absent)}."] if absent else []

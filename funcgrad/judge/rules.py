@@ -98,7 +98,7 @@ def _ruling(evidence: Evidence) -> Ruling:
         if followed and agree and not damaged_sides(followed):
             return Ruling(ordinary, "tipped")
         return Ruling(Verdict.PRECISION_LOSS)
-    if _is_real(evidence):
+    if _is_real(evidence) and not evidence.estimated:
         return Ruling(Verdict.PRECISION_LOSS, "rounded beforehand", _noisier_side(evidence))
     if _is_blind(evidence):
         return Ruling(Verdict.INCONCLUSIVE, "blind")

@@ -22,6 +22,7 @@ __all__ = ["BatchNorm"]
 
 _C: Any = torch._C
 _functorch: Any = _C._functorch
+update_scale = torch._amp_update_scale_
 
 
 class TorchDispatchMode(_DispatchMode):
@@ -171,6 +172,11 @@ def is_faking() -> bool:
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a COO tensor, also of one that is not coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Forward-mode autograd has zeros that own no memory."""
+    return bool(tensor._is_zerotensor())
 
 
 def negated_view(tensor: Tensor) -> Tensor:

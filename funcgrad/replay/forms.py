@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from funcgrad.pytorch.private import update_scale
 from funcgrad.state.memory import sparse_zeros
 
 
@@ -19,7 +19,7 @@ def _unscale(grads: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> N
 
 def _update_scale(scale: Tensor, tracker: Tensor, found_inf: Tensor, *factors: Any) -> Tensor:
     narrow = scale.float()
-    torch.ops.aten._amp_update_scale_(narrow, tracker, found_inf.float(), *factors)
+    update_scale(narrow, tracker, found_inf.float(), *factors)
     return scale.copy_(narrow)
 
 

@@ -45,7 +45,7 @@ class Op(NamedTuple):
         given = dict(zip(argument_names(self.func), self.args, strict=False))
         return given.get(name, self.kwargs.get(name, default))
 
-    def where(self, **values: Any) -> Op:
+    def where(self, /, **values: Any) -> Op:
         """The op with other values for those of these arguments that it was given."""
         named = zip(argument_names(self.func), self.args, strict=False)
         args = tuple(values.get(name, value) for name, value in named)

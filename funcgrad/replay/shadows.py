@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import negated_view, sparse_parts, storage_key
+from funcgrad.pytorch.private import is_zero_tensor, negated_view, sparse_parts, storage_key
 from funcgrad.pytorch.source import current_line
 from funcgrad.replay.nudge import is_rounded, nudged
 from funcgrad.runs.measure import unit_roundoff
@@ -60,6 +60,8 @@ class Shadows:
         if tensor.dtype not in self.wider or tensor.is_meta:
             return tensor
         self.unit = max(self.unit, unit_roundoff(tensor.dtype))
+        if is_zero_tensor(tensor):
+            return tensor.new_zeros(tensor.shape, dtype=self.wider[tensor.dtype])
         if tensor.is_sparse:
             indices, values = sparse_parts(tensor)
             return torch.sparse_coo_tensor(

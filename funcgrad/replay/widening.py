@@ -42,7 +42,11 @@ class Widening:
         self._shadows, self._wider = shadows, shadows.wider
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
-        if op.is_view or op.name in _POINT_TO_POINT or op.name == "wait_tensor":
+        if (
+            op.is_view
+            or op.name in _POINT_TO_POINT
+            or op.name in ("wait_tensor", "_efficientzerotensor")
+        ):
             return proceed(op)
         if op.func.namespace in _COLLECTIVES:
             return self._collective(op, proceed)

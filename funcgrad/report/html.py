@@ -11,7 +11,7 @@ from dataclasses import replace
 from funcgrad.report.fields import Cause, Fields
 from funcgrad.report.plots import plot_report
 from funcgrad.report.tables import Table, printable
-from funcgrad.report.text import coverage, gap_sentence, parameter_table, split_sentence, sum_table
+from funcgrad.report.text import footnotes, gap_sentence, parameter_table, split_sentence, sum_table
 
 _NOTEBOOK_ROWS = 200
 # MathJax leaves these classes alone, so a name with dollar signs stays text in a notebook.
@@ -85,8 +85,7 @@ def _details(report: Fields, most: int) -> list[str]:
             parts.append(f"<details><summary>{len(rest)} more</summary>{folded}</details>")
     if report.sums:
         parts += [_table(sum_table(report)), _paragraph(split_sentence(report))]
-    notes = [_paragraph(f"Note: {note}") for note in report.notes]
-    notes += [_paragraph(f"{label}: {text}") for label, text in coverage(report)]
+    notes = [_paragraph(f"{label}: {text}") for label, text in footnotes(report)]
     return [*parts, *notes, _paragraph(f"Evidence: {report.evidence}")]
 
 

@@ -43,7 +43,9 @@ def report_from_dict(data: object, kind: type[T]) -> T:
 
 def _encode(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+        items = {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
+        # A cause that was only located is written as it always was.
+        return {k: item for k, item in items.items() if (k, item) != ("remaining", None)}
     if isinstance(value, Verdict):
         return value.value
     if isinstance(value, Mapping):

@@ -18,8 +18,7 @@ def report_text(report: Fields) -> str:
         blocks.append(table_text(parameter_table(report)))
     if report.sums and report.verdict is not Verdict.MISMATCH:  # No sum would cure a bug.
         blocks.append(f"{table_text(sum_table(report))}\n{paragraph(split_sentence(report))}")
-    foot = [paragraph(note, "Note: ") for note in report.notes]
-    foot += [paragraph(text, f"{label}: ") for label, text in coverage(report)]
+    foot = [paragraph(text, f"{label}: ") for label, text in footnotes(report)]
     blocks.append("\n".join([*foot, paragraph(report.evidence, "Evidence: ")]))
     return "\n\n".join(blocks)
 
@@ -41,13 +40,13 @@ def gap_sentence(report: Fields) -> str:
     return text + "."
 
 
-def coverage(report: Fields) -> list[tuple[str, str]]:
-    """What a pass is worth, as labelled sentences."""
-    lines = [("Not checked", sentence) for sentence in report.unchecked]
-    if report.sensitivity is None or report.verdict is Verdict.MISMATCH:
-        return lines
-    seen = f"an error of {report.sensitivity:.0e} in any one gradient would have been a mismatch."
-    return [("Sensitivity", seen), *lines]
+def footnotes(report: Fields) -> list[tuple[str, str]]:
+    """The notes, and what the verdict is worth, as labelled sentences."""
+    lines = [("Note", note) for note in report.notes if note not in report.unchecked]
+    if report.sensitivity is not None and report.verdict is not Verdict.MISMATCH:
+        seen = f"an error of {report.sensitivity:.1e} in any one gradient would have been caught."
+        lines.append(("Sensitivity", seen))
+    return lines + [("Not checked", sentence) for sentence in report.unchecked]
 
 
 def split_sentence(report: Fields) -> str:

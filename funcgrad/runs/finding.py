@@ -16,4 +16,4 @@ class Finding:
     facts: Mapping[str, Any] = field(default_factory=dict)
     """The figures and names that those claims mention."""
     remaining: float | None = None
-    """The relative gap with this cause and the earlier ones removed. None if it was only located."""
+    """The relative gap with this cause and the earlier ones removed. None if only located."""

@@ -390,4 +390,4 @@ def test_a_passing_check_runs_each_route_twice():
     calls = []
     route = accumulated(last=lambda model: calls.append(model[0].weight.dtype))
     assert funcgrad.compare(model, full(), route, batch)
-    assert calls == [torch.float32, torch.float64]
+    assert calls == [torch.float32, torch.float32]

@@ -91,7 +91,7 @@ def test_a_kernel_that_refuses_float64(reference):
         for e in (0.0, 0.05)
     )
     assert (right.ok, wrong.verdict) == (True, "mismatch")
-    assert "less sensitive" in right.evidence
+    assert right.sensitivity < 1e-4
 
 
 @pytest.mark.parametrize(

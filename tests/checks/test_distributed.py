@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -82,7 +83,7 @@ def test_every_rank_gets_the_same_right_report(ranks):
 
 def failures():
     model, batch = build()
-    errors = []
+    errors, calls = [], itertools.count()
 
     def failing(model, batch):
         if dist.get_rank() == 1:
@@ -90,7 +91,7 @@ def failures():
         return mean_loss(model, batch)
 
     def dying(model, batch):
-        if dist.get_rank() == 1 and model[0].weight.dtype == torch.float64:
+        if dist.get_rank() == 1 and next(calls) == 4:
             os._exit(1)
         return mean_loss(model, batch)
 

@@ -132,8 +132,8 @@ def test_an_interrupted_save_keeps_the_old_files(model, tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def narrow_only(model, x):
-    assert x.dtype == torch.float32
+def runs_once(model, x, steps=itertools.count()):  # noqa: B008
+    assert not next(steps)
     whole(model, x)
 
 
@@ -147,7 +147,7 @@ def counting(model, x, steps=itertools.count(1)):  # noqa: B008
         (whole, "absent/a", True, "path is 'absent/a'"),
         (whole, "a", "./a", "Name two files"),
         (lambda model, x: None, "a", True, "left no gradient"),
-        (narrow_only, "a", True, "fails in float64"),
+        (runs_once, "a", True, "fails in float64"),
         (counting, "a", True, "other gradients when run again"),
     ],
 )

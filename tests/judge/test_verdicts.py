@@ -131,13 +131,12 @@ def reads_bits(h):
 
 
 @pytest.mark.parametrize("kernel", [only_float32, reads_bits])
-def test_without_a_float64_kernel(kernel):
+def test_code_that_insists_on_float32(kernel):
     model, batch = classifier()
     right = funcgrad.compare(model, full(), accumulated(through(kernel)), batch)
     wrong = funcgrad.compare(model, full(), accumulated(through(kernel), divisor=3.01), batch)
     assert (right.verdict, wrong.verdict, wrong.causes[0].code) == ("rounding", "mismatch", "scale")
-    assert "less sensitive" in right.evidence
-    assert right.replay_gap is None
+    assert right.replay_gap < 1e-14
 
 
 def test_a_kernel_that_takes_only_bfloat16():

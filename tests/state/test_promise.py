@@ -1,6 +1,7 @@
 """Nothing of the user's changes, whatever the routes do and however they end."""
 
 import copy
+import itertools
 import os
 import random
 import signal
@@ -45,17 +46,18 @@ def vandal(model, batch):
 
 
 @pytest.mark.parametrize("error", [None, KeyError, KeyboardInterrupt])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_after_a_route_that_changes_everything(error, dtype):
+@pytest.mark.parametrize("failing_run", [1, 2])
+def test_after_a_route_that_changes_everything(error, failing_run):
     model, batch = used_model()
+    runs = itertools.count(1)
 
     def route(model, batch):
         vandal(model, batch)
-        if error and model[0].weight.dtype == dtype:
+        if error and next(runs) == failing_run:
             raise error
 
     with unchanged(model, *batch):
-        if error is KeyboardInterrupt or (error and dtype == torch.float32):
+        if error is KeyboardInterrupt or (error and failing_run == 1):
             with pytest.raises(error):
                 funcgrad.compare(model, full(), route, batch)
         else:
