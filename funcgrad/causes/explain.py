@@ -53,7 +53,8 @@ def _optional() -> Iterator[None]:
 
 def explain(judgement: Judgement) -> list[Finding]:
     """The causes of a failed verdict, most likely first."""
-    verdict, findings = judgement.ruling.verdict, []
+    verdict = judgement.ruling.verdict
+    findings: list[Finding] = []
     with _optional():
         if verdict is Verdict.MISMATCH:
             findings += _mismatch(Remainder.of(judgement)).findings

@@ -189,7 +189,7 @@ def wait_for(result: Any) -> None:
         if isinstance(item, Tensor):
             torch.ops._c10d_functional.wait_tensor(item)
         elif isinstance(item, torch.ScriptObject):
-            item.wait()  # type: ignore[operator]
+            item.wait()  # type: ignore[attr-defined]
 
 
 def recurrent_functions() -> Any:

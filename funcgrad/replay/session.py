@@ -66,8 +66,9 @@ class Session:
                 stack.callback(SHADOWED.reset, SHADOWED.set(True))
             if request.precision or request.observers or request.interventions:
                 stack.enter_context(running_eagerly(self._left_out))
-            for hook in (*self._hooks, self._steps):
+            for hook in self._hooks:
                 scene.mode.add(hook)
+            scene.mode.add(self._steps)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             if request.observers:
                 stack.enter_context(scene.locator.following())

@@ -229,7 +229,7 @@ def _on_copies(op: Op, written: list[Tensor]) -> Op:
 
 def _signature(op: Op, precision: torch.dtype) -> Hashable:
     """What decides the dtypes and layouts of an op's results."""
-    parts: list[Hashable] = [op.func, precision, torch.get_default_dtype(), *op.kwargs]
+    parts: list[Any] = [op.func, precision, torch.get_default_dtype(), *op.kwargs]
     for value in leaves([*op.args, *op.kwargs.values()]):
         if isinstance(value, Tensor):
             dense = value.layout == torch.strided and value.is_contiguous()

@@ -6,12 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from funcgrad.report.fields import Cause, Drift, Fields, ParameterFigures, SumFigures, Verdict
+from funcgrad.report.fields import (
+    Cause,
+    Drift,
+    Fields,
+    FrozenMap,
+    ParameterFigures,
+    SumFigures,
+    Verdict,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["Cause", "Drift", "ParameterFigures", "Report", "SumFigures", "Verdict"]
+__all__ = ["Cause", "Drift", "FrozenMap", "ParameterFigures", "Report", "SumFigures", "Verdict"]
 
 
 @dataclass(frozen=True, repr=False)

@@ -102,10 +102,9 @@ class Differences:
             return _Slopes(zeros, zeros, zeros, 0.0)
         # In the gradient's own units, whatever the directions' lengths.
         scale = ratio(distance(gradient), distance(slopes.claimed)) if slopes.claimed.any() else 1.0
-        vectors = (
-            scale * v.nan_to_num() for v in (slopes.measured, slopes.claimed, slopes.rounding)
-        )
-        return _Slopes(*vectors, scale * slopes.error)  # type: ignore[call-arg]
+        vectors = slopes.measured, slopes.claimed, slopes.rounding
+        measured, claimed, rounding = (scale * vector.nan_to_num() for vector in vectors)
+        return _Slopes(measured, claimed, rounding, scale * slopes.error)
 
     def _is_zero(self, name: str, slopes: _Slopes) -> bool:
         """Whether the differences see no slope, and the gradient is only what cancelling left.

@@ -12,7 +12,7 @@ import torch
 from funcgrad.pytorch.private import float32_precisions
 
 _backends: Any = torch.backends
-_cuda, _utils = _backends.cuda, torch.utils.deterministic  # type: ignore[attr-defined]
+_cuda, _utils = _backends.cuda, torch.utils.deterministic
 Switch = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
