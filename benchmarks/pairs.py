@@ -1,16 +1,22 @@
 """Seeded pairs of routes: harmless rearrangements, and the same with a planted bug."""
 
+import copy
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import funcgrad
+from funcgrad.checks.saved import compare_saved
+
 PRECISIONS = ("float32", "bfloat16", "float16", "float64", "autocast")
 SIZES = (1.0, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
+SETTINGS = ("fresh", "trained", "float buffers", "cached targets", "branch on dtype")
 CLASSES = 5
 
 
@@ -21,6 +27,16 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class Standardised(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("mean", torch.randn(width) / 10)
+        self.register_buffer("spread", torch.rand(width) + 0.5)
+
+    def forward(self, h):
+        return (h - self.mean) / self.spread
 
 
 def mlp(rng, n):
@@ -96,12 +112,22 @@ BUGS = {
 class Pair:
     description: str
     precision: str
+    setting: str
     bug: str | None
     size: float
     model: nn.Module
     batch: tuple
     route_a: Callable
     route_b: Callable
+
+
+def train(model, x, y):
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for _ in range(60):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    optimizer.zero_grad()
 
 
 def make_pair(seed):
@@ -114,21 +140,40 @@ def make_pair(seed):
     scale = 2.0 ** rng.choice([-2, 0, 4] if precision == "float16" else [-20, -10, 0, 10])
     layers, width, x = architecture(rng, n)
     dtype = getattr(torch, precision.replace("autocast", "float32"))
-    model = nn.Sequential(nn.Sequential(*layers), nn.Linear(width, CLASSES)).to(dtype)
-    batch = x.to(dtype) if x.is_floating_point() else x, torch.randint(CLASSES, (n,))
+    setting = SETTINGS[seed // 10 % len(SETTINGS)]
+    layers += [Standardised(width)] if setting == "float buffers" else []
+    model = nn.Sequential(nn.Sequential(*layers), nn.Linear(width, CLASSES))
+    y = torch.randint(CLASSES, (n,))
+    teacher = copy.deepcopy(model).to(dtype).requires_grad_(False)
+    if setting in ("trained", "cached targets"):
+        train(model, x, y)
+    model = model.to(dtype)
+    batch = x.to(dtype) if x.is_floating_point() else x, y
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast")
+    with autocast:
+        cached = teacher(batch[0])
+    # Whether route A computes again the targets that route B takes from the cache.
+    recomputes = rng.random() < 0.5
+    half = dtype.itemsize == 2 or precision == "autocast"
+    if setting == "cached targets" and recomputes and half:
+        size = max(size, 1e-1)  # The cache's own rounding hides smaller ones, as the report says.
     order = torch.randperm(n) if style == "shuffled" else torch.arange(n)
     cuts = sorted(rng.sample(range(1, n), 3)) if style == "uneven" else rng.choice([2, 3, 6])
 
     def planted(name):
         return size if bug == name else 0.0
 
-    def route_a(model, batch):
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
-            scores = model(batch[0])
-        (scale * F.cross_entropy(wide(scores), batch[1])).backward()
+    def distillation(scores, targets):
+        return (scores - wide(targets)).square().sum() / 8 if setting == "cached targets" else 0.0
 
-    def loss_b(model, x, y):
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+    def route_a(model, batch):
+        with autocast:
+            scores = wide(model(batch[0]))
+            targets = teacher(batch[0]) if setting == "cached targets" and recomputes else cached
+        (scale * (F.cross_entropy(scores, batch[1]) + distillation(scores, targets) / n)).backward()
+
+    def loss_b(model, x, y, targets):
+        with autocast:
             h = (
                 checkpoint(model[0], x, use_reentrant=False)
                 if style == "checkpoint"
@@ -137,16 +182,21 @@ def make_pair(seed):
             scores = wide(model[1](Scaled.apply(h, 1 + planted("backward factor"))))
         scores = scores * (1 + planted("temperature"))
         if style == "by hand" and bug != "label smoothing":
-            return by_hand(scores, y)
-        return F.cross_entropy(
-            scores, y, reduction="sum", label_smoothing=planted("label smoothing") / 2
-        )
+            return by_hand(scores, y) + distillation(scores, targets)
+        smoothing = planted("label smoothing") / 2
+        loss = F.cross_entropy(scores, y, reduction="sum", label_smoothing=smoothing)
+        return loss + distillation(scores, targets)
+
+    def branching_b(model, batch):
+        """Route B is only taken in the model's own dtype."""
+        (route_b if model[1].weight.dtype == dtype else route_a)(model, batch)
 
     def route_b(model, batch):
         small, boost = model[1].bias, 8.0 if style == "loss scaling" else 1.0
         hook = small.register_hook(lambda g: g * (1 + planted("hook on one small parameter")))
         for i, part in enumerate(order.tensor_split(cuts)):
-            loss = loss_b(model, batch[0][part], batch[1][part]) / n * (1 + planted("loss factor"))
+            loss = loss_b(model, batch[0][part], batch[1][part], cached[part])
+            loss = loss / n * (1 + planted("loss factor"))
             if i == 0:
                 loss = loss * (1 + planted("one micro-batch's weight"))
             if i == 0 and bug == "penalty on one small parameter":
@@ -158,5 +208,29 @@ def make_pair(seed):
         if bug == "edit of one small parameter":
             small.grad *= 1 + size
 
-    description = f"seed {seed}: {architecture.__name__}, {precision}, {style}, {bug} {size:g}"
-    return Pair(description, precision, bug, size, model, batch, route_a, route_b)
+    kind = f"{architecture.__name__}, {precision}, {setting}, {style}"
+    chosen = branching_b if setting == "branch on dtype" else route_b
+    description = f"seed {seed}: {kind}, {bug} {size:g}"
+    return Pair(description, precision, setting, bug, size, model, batch, route_a, chosen)
+
+
+def with_error(pair, report):
+    """Route B with three times the report's sensitivity in its least sensitive gradient."""
+    rows = report.parameters.items()
+    seen = {name: row.allowed for name, row in rows if 0 < row.allowed <= report.sensitivity}
+    name = max(seen, key=seen.get)
+
+    def route(model, batch):
+        pair.route_b(model, batch)
+        model.get_parameter(name).grad *= 1 + 3 * report.sensitivity
+
+    return route
+
+
+def from_files(pair):
+    with TemporaryDirectory() as folder:
+        a, b = (
+            funcgrad.save_gradients(pair.model, route, pair.batch, f"{folder}/{i}.safetensors")
+            for i, route in enumerate((pair.route_a, pair.route_b))
+        )
+        return compare_saved([a[0], b[0]], [a[1], b[1]])

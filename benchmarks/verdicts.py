@@ -3,7 +3,7 @@
 import argparse
 import copy
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 
 import torch
 import torch._dynamo.utils
@@ -11,7 +11,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 import funcgrad
-from benchmarks.pairs import BUGS, PRECISIONS, SIZES, make_pair
+from benchmarks.pairs import BUGS, PRECISIONS, SETTINGS, SIZES, from_files, make_pair, with_error
 
 
 def gradients(model, route, batch):
@@ -32,9 +32,12 @@ def alarms(pair, report):
     """Which checkers call the two routes different. Each runs with its default tolerances."""
     a, b = (gradients(pair.model, route, pair.batch) for route in (pair.route_a, pair.route_b))
     wide = tuple(t.double() if t.is_floating_point() else t for t in pair.batch)
-    exact = gradients(copy.deepcopy(pair.model).double(), pair.route_a, wide)
+    try:
+        exact = gradients(copy.deepcopy(pair.model).double(), pair.route_a, wide)
+    except RuntimeError:  # The route holds a teacher in the working dtype.
+        exact = None
     return {
-        "funcgrad": report.verdict == "mismatch",
+        "funcgrad": report.verdict == "mismatch" if pair.bug else not report.ok,
         "torch.allclose": not all(map(torch.allclose, a, b)),
         "torch.testing.assert_close": not assert_close(a, b),
         "torch._dynamo.utils.same": not torch._dynamo.utils.same(a, b),
@@ -49,7 +52,8 @@ def main():
     options = parser.parse_args()
     logging.getLogger("torch._dynamo.utils").setLevel(logging.CRITICAL)
     torch.set_num_threads(1)
-    raised, totals, verdicts, causes = Counter(), Counter(), Counter(), Counter()
+    raised, totals, verdicts, causes = (Counter() for _ in range(4))
+    disagreements, broken_promises, sensitivities = 0, 0, defaultdict(list)
     for seed in tqdm(range(options.first_seed, options.first_seed + options.pairs), disable=None):
         pair = make_pair(seed)
         report = funcgrad.compare(pair.model, pair.route_a, pair.route_b, pair.batch)
@@ -58,6 +62,14 @@ def main():
         found = alarms(pair, report)
         raised.update((checker, g) for checker, alarm in found.items() for g in groups if alarm)
         codes = [cause.code for cause in report.causes]
+        if from_files(pair).verdict != report.verdict:
+            disagreements += 1
+            tqdm.write(f"{pair.description}: the saved files get another verdict")
+        if report.ok:
+            sensitivities[pair.setting, pair.precision].append(report.sensitivity)
+            if funcgrad.compare(pair.model, pair.route_a, with_error(pair, report), pair.batch):
+                broken_promises += 1
+                tqdm.write(f"{pair.description}: three times the sensitivity passes")
         if not pair.bug:
             verdicts[str(report.verdict)] += 1
         elif found["funcgrad"]:
@@ -68,6 +80,10 @@ def main():
         rows = [[c, *(f"{raised[c, g] / max(1, totals[g]):.1%}" for g in columns)] for c in found]
         print(tabulate(rows, ["alarms raised", *(f"{g} ({totals[g]})" for g in columns)], "github"))
         print()
+    rows = [[s, *(max(sensitivities[s, p], default=0) for p in PRECISIONS)] for s in SETTINGS]
+    print(tabulate(rows, ["worst sensitivity", *PRECISIONS], "github", floatfmt=".1e"), end="\n\n")
+    print(f"Errors of three times the sensitivity that passed: {broken_promises}.")
+    print(f"Pairs whose saved files got another verdict: {disagreements}.")
     print(f"Verdicts on harmless pairs: {dict(verdicts)}. First causes: {dict(causes)}.")
 
 

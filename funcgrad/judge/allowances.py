@@ -11,8 +11,9 @@ beforehand, and kernels that the replay cannot follow.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from funcgrad.judge.evidence import Evidence, Experiment, Figures
+from funcgrad.judge.evidence import Evidence, Experiment, Figures, Response
 from funcgrad.runs.ratio import ratio
 
 SINGLE, DOUBLE = 2.0**-24, 2.0**-53
@@ -116,11 +117,15 @@ def kernel_noise(f: Figures, evidence: Evidence) -> float:
 def sensitivities(evidence: Evidence) -> dict[str, float]:
     """For each parameter with a gradient, the relative error that would have been a mismatch.
 
-    A kernel that both routes use makes no noise while its inputs agree. After a bug they do not.
+    Routes that round alike make little noise in their difference. After a bug they no longer
+    round alike, so this allows for the noise of each.
     """
-    allowed = allowances(evidence)
-    return {
-        name: (allowed[name] + margin(f) * sum(f.response(Experiment.KERNELS).routes)) / f.norm
-        for name, f in evidence.figures.items()
-        if f.norm
-    }
+    top, result = evidence.top, {}
+    for name, f in evidence.figures.items():
+        kernels = f.response(Experiment.KERNELS).routes
+        responses = {**f.responses, Experiment.KERNELS: Response(kernels, sum(kernels))}
+        apart = replace(f, gap_error=max(f.gap_error, sum(f.errors)), responses=responses)
+        if f.norm:
+            noise = own_noise(f, evidence, top) + measured_noise(apart, evidence, persistent=False)
+            result[name] = noise / f.norm
+    return result
