@@ -98,7 +98,8 @@ def check_sum(
 
     def one_by_one(model: nn.Module, batch: Any) -> None:
         for term in separate_losses(loss_fn(model, batch)).terms:
-            term.backward(retain_graph=True)
+            if term.requires_grad:
+                term.backward(retain_graph=True)
 
     plain = in_pieces(loss_fn, spans(n, 1), divisor) if over == "samples" else one_by_one
     names = (names[0], f"the per-sample {reduction}") if over == "samples" else names

@@ -11,7 +11,7 @@ from torch import nn
 
 from funcgrad.inputs.arguments import require_choice, require_count
 from funcgrad.inputs.losses import LossError
-from funcgrad.pytorch.source import describe_error, user_stacklevel
+from funcgrad.pytorch.source import current_line, describe_error, user_stacklevel
 from funcgrad.state.memory import TooLargeError, is_out_of_memory
 
 T = TypeVar("T")
@@ -31,8 +31,12 @@ class Unsupported(BaseException):
     """An engine would be wrong here. It is no `Exception`, so that user code does not catch it."""
 
 
+class NeedsLoop(Unsupported):
+    """Every engine but the loop would be wrong here."""
+
+
 class Engine(str):
-    """What ran: `"vmap"`, `"batched"` or `"loop"`, followed by the reason for a fall back."""
+    """What ran: `"vmap"`, `"mixed"`, `"batched"` or `"loop"`, and the reason for a fall back."""
 
     name: str
     reason: str
@@ -41,6 +45,11 @@ class Engine(str):
         self = super().__new__(cls, f"{name} ({reason})" if reason else name)
         self.name, self.reason = name, reason
         return self
+
+
+def unsupported(what: str, kind: type[Unsupported] = Unsupported) -> Unsupported:
+    line = current_line()
+    return kind(f"{what}, at {line}" if line else what)
 
 
 def check_options(engine: str, chunk_size: int | None) -> int | None:
@@ -62,6 +71,8 @@ def first_that_works(
             raise
         except Unsupported as obstacle:
             reason, cause = str(obstacle), None
+            if isinstance(obstacle, NeedsLoop):
+                break
         except Exception as error:
             if is_out_of_memory(error) and choice == "vmap":
                 raise

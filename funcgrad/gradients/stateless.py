@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from funcgrad.pytorch.private import pass_for, storage_key
+from funcgrad.pytorch.private import pass_for, slots_of, storage_key
 
 
 class LossModule(nn.Module):
@@ -25,21 +25,24 @@ class LossModule(nn.Module):
         return self._loss_fn[0](self.model, batch)
 
 
-class StatelessLoss:
-    def __init__(
-        self, model: nn.Module, loss_fn: Callable[[Any, Any], Any], held: set[int]
-    ) -> None:
+class Slots:
+    """Where some modules keep their parameters and buffers."""
+
+    def __init__(self, modules: Iterable[nn.Module], held: Container[int] = ()) -> None:
         """Code may tell the parameters in `held` by identity, so they stay for a mode to swap."""
-        self._held = held
-        self._module = LossModule(model, loss_fn)
-        # Each slot once: `functional_call` does not restore a slot that it is given under two
-        # names.
-        self._slots = {
-            name: tensor
-            for path, module in self._module.named_modules()
-            for named in (module.named_parameters, module.named_buffers)
-            for name, tensor in named(path, recurse=False, remove_duplicate=False)
-        }
+        every = [
+            (table, name, tensor)
+            for module in modules
+            for table in slots_of(module)
+            for name, tensor in table.items()
+            if tensor is not None
+        ]
+        self.tensors: dict[int, Tensor] = {id(tensor): tensor for _, _, tensor in every}
+        self._slots = [
+            (table, name, tensor)
+            for table, name, tensor in every
+            if not (id(tensor) in held and isinstance(tensor, nn.Parameter))
+        ]
 
     def substitutes(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """By id, what stands for each parameter and buffer. Call it inside the transform.
@@ -47,21 +50,27 @@ class StatelessLoss:
         A transform refuses writes to tensors made outside it, so buffers are cloned here. Those
         that share memory are not, since their clones would no longer do so.
         """
-        table, tensors = dict(inputs), {id(t): t for t in self._slots.values()}
-        buffers = [t for t in tensors.values() if not isinstance(t, nn.Parameter)]
-        sharing = Counter(storage_key(t) for t in buffers if t.layout == torch.strided)
-        for key, tensor in tensors.items():
+        table, buffers = dict(inputs), []
+        for key, tensor in self.tensors.items():
             if isinstance(tensor, nn.Parameter):
-                pass_for(table.setdefault(key, tensor.detach()), tensor)
-            elif tensor.layout == torch.strided and sharing[storage_key(tensor)] == 1:
-                table[key] = tensor.detach().clone()
+                if key not in table:
+                    table[key] = tensor.detach()
+                pass_for(table[key], tensor)
+            elif tensor.layout == torch.strided:
+                buffers.append(tensor)
+        sharing = Counter(map(storage_key, buffers))
+        for buffer in buffers:
+            if sharing[storage_key(buffer)] == 1:
+                table[id(buffer)] = buffer.detach().clone()
         return table
 
-    def __call__(self, substitutes: Mapping[int, Tensor], batch: Any) -> Any:
-        state = {
-            name: substitutes[id(tensor)]
-            for name, tensor in self._slots.items()
-            if id(tensor) in substitutes
-            and not (isinstance(tensor, nn.Parameter) and id(tensor) in self._held)
-        }
-        return functional_call(self._module, state, (batch,), tie_weights=False)
+    @contextmanager
+    def filled(self, substitutes: Mapping[int, Tensor]) -> Iterator[None]:
+        """What `torch.func.functional_call` does, for a whole block: a backward pass too."""
+        try:
+            for table, name, tensor in self._slots:
+                table[name] = substitutes.get(id(tensor), tensor)
+            yield
+        finally:
+            for table, name, tensor in self._slots:
+                table[name] = tensor

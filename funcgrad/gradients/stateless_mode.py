@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -10,44 +12,59 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from funcgrad.gradients.engine import Unsupported
+from funcgrad.gradients.engine import NeedsLoop, Unsupported, unsupported
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
-from funcgrad.pytorch.private import physical, storage_key, transform_level
-from funcgrad.pytorch.source import current_line, describe_error
+from funcgrad.pytorch.private import (
+    is_transformed,
+    physical,
+    require_grad,
+    storage_key,
+    transform_level,
+)
+from funcgrad.pytorch.source import describe_error
 from funcgrad.state.reach import Reach
 
 _tensor: Any = Tensor
 _REQUIRES_GRAD = _tensor.requires_grad.__get__
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
+_CHECKED = {*BACKWARDS, *_EMBEDDINGS, _REQUIRES_GRAD, Tensor.register_hook, Tensor.requires_grad_}
 _OPERATORS = {f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
-
-
-def unsupported(what: str) -> Unsupported:
-    line = current_line()
-    return Unsupported(f"{what}, at {line}" if line else what)
 
 
 def writes_in_place(func: Any, kwargs: Mapping[str, Any]) -> bool:
     """Whether the call changes its first argument, or its `out`."""
-    name = getattr(func, "__name__", "")
+    named = _named_in_place(getattr(func, "__name__", ""))
+    return named or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+
+
+@lru_cache(maxsize=4096)
+def _named_in_place(name: str) -> bool:
     if name.endswith("__"):
         return name in _OPERATORS or name in ("__setitem__", "__set__")
-    return name.endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+    return name.endswith("_")
 
 
 class StatelessMode(TorchFunctionMode):
     """Swaps in the stand-in of a parameter that the code holds itself, and guards the real ones."""
 
-    def __init__(self, substitutes: Mapping[int, Tensor], found: Reach) -> None:
+    transformed = True
+    """Whether the tensors that the code makes carry a transform's wrapper."""
+
+    def __init__(
+        self, substitutes: Mapping[int, Tensor], found: Reach, params: Mapping[str, Tensor]
+    ) -> None:
         super().__init__()
-        self._substitutes, self._found = substitutes, found
-        self._trainable = {
+        self.substitutes, self.found, self.params = substitutes, found, params
+        self.trainable = {
             id(substitutes[id(t)])
             for t in found.tensors
             if t.requires_grad and id(t) in substitutes
         }
+        self.outsiders: dict[int, Tensor] = {}
+        """Tensors that the code used, and that were made neither in this mode nor before it."""
         self._copies: list[Tensor] = []
+        self._hidden: set[int] = set()
         self._level = transform_level()
         self._swallowed: str | None = None
         self._storages: set[int] | None = None
@@ -55,20 +72,12 @@ class StatelessMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        args = self._swapped(args)
-        kwargs = dict(zip(kwargs, self._swapped(kwargs.values()), strict=True)) if kwargs else {}
-        if func in BACKWARDS and transform_level() == self._level:
-            raise unsupported("the loss takes a gradient itself")
-        if func == _REQUIRES_GRAD and id(args[0]) in self._trainable:
-            return True  # Also for a parameter that was not selected.
-        if func is Tensor.register_hook and id(args[0]) in self._trainable:
-            raise unsupported("the forward pass puts a hook on a parameter")
-        if func in _EMBEDDINGS:
-            if kwargs.get("max_norm") is not None:
-                raise unsupported("an embedding with max_norm rewrites its weight")
-            kwargs["sparse"] = False
-        elif func is Tensor.requires_grad_ and transform_level() != self._level:
-            pass  # A nested transform marks its own input.
+        args = self.swapped(args)
+        kwargs = dict(zip(kwargs, self.swapped(kwargs.values()), strict=True)) if kwargs else {}
+        if func in _CHECKED:
+            answer = self._check(func, args, kwargs)
+            if answer is not None:
+                return answer
         elif args and writes_in_place(func, kwargs):
             self._guard(kwargs.get("out", args[0]))
         try:
@@ -77,36 +86,96 @@ class StatelessMode(TorchFunctionMode):
             self._swallowed = describe_error(error)
             raise
 
+    def at_own_level(self) -> bool:
+        """False inside a transform that the code has started itself."""
+        return transform_level() == self._level
+
+    def _check(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The call's result if it must not run as it is, and otherwise None."""
+        nested = not self.at_own_level()
+        if func in BACKWARDS:
+            if not nested:
+                raise unsupported("the loss takes a gradient itself")
+        elif func in _EMBEDDINGS:
+            if kwargs.get("max_norm") is not None:
+                raise unsupported("an embedding with max_norm rewrites its weight")
+            kwargs["sparse"] = False
+        elif func is Tensor.requires_grad_:
+            if nested:  # That transform marks its own input.
+                return None
+            wanted = all([*args[1:], *kwargs.values()])
+            if wanted and id(args[0]) in self.trainable:
+                return args[0]
+            self._guard(args[0])
+            return require_grad(args[0]) if wanted else None
+        elif id(args[0]) in self.trainable:
+            if func is Tensor.register_hook:
+                raise unsupported("the forward pass puts a hook on a parameter")
+            return True  # It requires grad, also if it was not selected.
+        return None
+
     def own(self, tensor: Tensor, original: Tensor) -> Tensor:
         """A copy of a piece of the batch, which the loss may write to and factors may keep."""
         copy = tensor.clone()
         if original.requires_grad:
             self._copies.append(copy)
-            self._trainable.add(id(copy))
+            self.trainable.add(id(copy))
         return copy
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
-    def _swapped(self, values: Iterable[Any]) -> list[Any]:
-        table = self._substitutes
-        return [
-            type(v)(self._swapped(v)) if type(v) in (list, tuple) else table.get(id(v), v)
-            for v in values
-        ]
+    def swapped(self, values: Iterable[Any]) -> list[Any]:
+        result = []
+        for value in values:
+            if isinstance(value, Tensor):
+                value = self.substitutes.get(id(value), value)
+                if is_transformed(value) != self.transformed:
+                    value = self.admit(value)
+                if id(value) in self._hidden:
+                    what = "an autograd.Function uses a parameter that is not among its inputs"
+                    raise unsupported(what, NeedsLoop)
+            elif type(value) in (list, tuple):
+                value = type(value)(self.swapped(value))
+            result.append(value)
+        return result
+
+    def admit(self, tensor: Tensor) -> Tensor:
+        """A tensor from outside: a constant, or the work of code that the transform did not see."""
+        if id(tensor) not in self.outsiders:
+            refuse_leaks(tensor, self.params)
+            if id(tensor) not in self.known:
+                self.outsiders[id(tensor)] = tensor
+        return tensor
+
+    @cached_property
+    def known(self) -> set[int]:
+        """The ids of the tensors that were there before the call."""
+        return {*self.found.held, *map(id, self.found.tensors)}
+
+    @contextmanager
+    def only_through(self, inputs: Sequence[Any]) -> Iterator[None]:
+        """Refuse the selected parameters, but for those among `inputs`."""
+        before = self._hidden
+        selected = {id(self.substitutes.get(id(p), p)) for p in self.params.values()}
+        self._hidden = selected.difference(map(id, tensors_in(inputs)))
+        try:
+            yield
+        finally:
+            self._hidden = before
 
     def _guard(self, written: Any) -> None:
         # Stand-ins share the parameters' memory: a copy would cost a tenth of the whole pass.
         if self._storages is None:
-            self._storages = {storage_key(t) for t in self._found.tensors}
+            self._storages = {storage_key(t) for t in self.found.tensors}
         for tensor in tensors_in(written):
             plain = physical(tensor)[0]
             if plain.layout == torch.strided and storage_key(plain) in self._storages:
                 raise unsupported("the forward pass changes a parameter or a captured tensor")
 
-    def run(self, forward: Callable[[], Any]) -> Any:
+    def run(self, code: Callable[[], Any]) -> Any:
         with self:
-            result = forward()
+            result = code()
         if self._swallowed is not None:  # The code caught an error, and took another path.
             raise Unsupported(self._swallowed)
         return result
@@ -117,10 +186,22 @@ def refuse_scripted(modules: Iterable[nn.Module]) -> None:
         raise Unsupported("TorchScript modules cannot be made stateless")
 
 
-def refuse_leaks(loss: Tensor, params: Mapping[str, Tensor]) -> None:
+def refuse_leaks(tensor: Tensor, params: Mapping[str, Tensor]) -> None:
     """The transform saw only stand-ins, so a graph to a real parameter is a use that it missed."""
-    if loss.requires_grad:
-        leaves = leaves_of(nodes_of(loss))
+    if tensor.requires_grad:
+        leaves = leaves_of(nodes_of(tensor))
         for name, parameter in params.items():
             if id(parameter) in leaves:
                 raise Unsupported(f"parameter {name!r} reaches the loss from outside the call")
+
+
+def tracers(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Stand-ins that ordinary autograd follows where a transform does not: into other threads."""
+    return {name: parameter.detach().requires_grad_() for name, parameter in params.items()}
+
+
+def refuse_unseen_work(mode: StatelessMode, traced: Mapping[str, Tensor]) -> None:
+    leaves = leaves_of(nodes_of(*mode.outsiders.values()))
+    for name, tracer in traced.items():
+        if id(tracer) in leaves:
+            raise Unsupported(f"parameter {name!r} reaches the loss through another thread")

@@ -109,7 +109,7 @@ def _length(leaf: Any) -> int:
     return int(leaf.batch_sizes[0]) if isinstance(leaf, PackedSequence) else len(leaf)
 
 
-def count_samples(batch: Any) -> int:
+def count_samples(batch: Any, allow_empty: bool = False) -> int:
     """The batch's size. Tensors without dimensions, numbers and None are shared by all samples."""
     sizes: list[int] = []
     column_sizes: list[int] = []
@@ -125,6 +125,8 @@ def count_samples(batch: Any) -> int:
     sizes = sizes or column_sizes
     if not sizes:
         if isinstance(batch, (list, tuple, Mapping)) and not batch:
+            if allow_empty:
+                return 0
             raise ValueError("batch is empty. Pass at least one sample.")
         raise TypeError(
             f"batch is a {type(batch).__name__} that holds no tensor with a sample dimension. "
@@ -135,7 +137,7 @@ def count_samples(batch: Any) -> int:
             f"batch holds tensors of unequal length along dim 0: {sizes}. Each needs one entry a "
             "sample. Let loss_fn close over any tensor that all samples share."
         )
-    if sizes[0] == 0:
+    if sizes[0] == 0 and not allow_empty:
         raise ValueError("batch is empty: its tensors have length 0. Pass at least one sample.")
     return sizes[0]
 

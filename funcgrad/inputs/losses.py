@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -22,7 +23,10 @@ class LossTypeError(LossError, TypeError):
 class Losses:
     labels: tuple[Any, ...]
     terms: list[Tensor]
-    """Scalars, unstacked, so that a NaN in one loss's graph need not reach the others."""
+    """Scalars, unstacked, so that a NaN in one loss's graph need not reach the others.
+
+    A constant among them does not require grad.
+    """
     stacked: Tensor
     independent: bool
     """Whether there are several terms that came unstacked."""
@@ -35,6 +39,7 @@ def _named(result: Any) -> list[tuple[Any, Tensor]]:
         items = list(zip(getattr(result, "_fields", range(len(result))), result, strict=True))
     else:
         items = [(None, result)]
+    items = _with_constants_as_tensors(items)
     for label, loss in items:
         if not isinstance(loss, Tensor):
             raise LossTypeError(
@@ -56,6 +61,21 @@ def _named(result: Any) -> list[tuple[Any, Tensor]]:
             "there are no losses: an empty result came from loss_fn. Give at least one."
         )
     return items
+
+
+def _with_constants_as_tensors(items: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """A loss that is switched off often stays the 0 that it started as."""
+    real = [loss for _, loss in items if isinstance(loss, Tensor) and loss.is_floating_point()]
+    if len(real) in (0, len(items)):
+        return items
+
+    def converted(loss: Any) -> Any:
+        whole = isinstance(loss, Tensor) and not (loss.is_floating_point() or loss.is_complex())
+        if isinstance(loss, Real) or (whole and not loss.ndim):
+            return torch.as_tensor(loss, dtype=real[0].dtype, device=real[0].device)
+        return loss
+
+    return [(label, converted(loss)) for label, loss in items]
 
 
 def _subject(label: Any) -> str:
@@ -91,10 +111,12 @@ def separate_losses(result: Any) -> Losses:
                 f"loss {label!r} has shape {tuple(loss.shape)}, but each named loss must be a "
                 "scalar. Reduce it, or use per_sample_grads."
             )
-        if not loss.requires_grad:
-            raise constant_loss(label)
+    if not any(loss.requires_grad for _, loss in items):
+        raise constant_loss(items[0][0])
     if isinstance(result, Tensor):
         stacked = result.reshape(-1)
         return Losses(tuple(range(len(stacked))), list(stacked.unbind()), stacked, False)
-    terms = [loss.reshape(()) for _, loss in items]
+    device = next(loss.device for _, loss in items if loss.requires_grad)
+    terms = [loss.reshape(()) if loss.ndim else loss for _, loss in items]
+    terms = [term if term.requires_grad else term.to(device) for term in terms]
     return Losses(tuple(label for label, _ in items), terms, torch.stack(terms), len(terms) > 1)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
@@ -100,6 +101,123 @@ def physical(tensor: Tensor) -> tuple[Tensor, list[int]]:
 def outside_transforms() -> Iterator[None]:
     with _C._DisableFuncTorch():
         yield
+
+
+is_transformed: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
+"""Whether a tensor was made inside a `torch.func` transform."""
+
+
+@contextmanager
+def transforms_suspended() -> Iterator[None]:
+    """Unlike `outside_transforms`, this lets any code run, `autograd.Function`s included."""
+    with torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack():
+        yield
+
+
+def batched_like(plain: Tensor, batched: Tensor) -> Tensor:
+    """`plain`, with dim 0 hidden by the same `vmap` that hides a dim of `batched`."""
+    out: Tensor = _functorch._add_batch_dim(plain, 0, _functorch.maybe_get_level(batched))
+    return out
+
+
+def require_grad(tensor: Tensor) -> Tensor:
+    """`requires_grad_()`, which a transform allows only to itself."""
+    with torch._functorch.eager_transforms.enable_inplace_requires_grad(True):
+        return tensor.requires_grad_()
+
+
+def apply_at_this_level(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply an `autograd.Function` as ordinary autograd does, for the innermost transform alone."""
+    with torch._functorch.utils.enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(*args, **kwargs)
+
+
+def redirect_functions(handler: Callable[..., Any]) -> Callable[[], None]:
+    """Send each `Function.apply` to `handler(apply, function, *args)`. Returns what undoes that.
+
+    The method's code is exchanged, because models keep the bound method: `gelu = GeLU.apply`.
+    """
+    method = vars(torch.autograd.Function)["apply"].__func__
+    code, defaults = method.__code__, method.__kwdefaults__
+    original = FunctionType(code, method.__globals__, closure=method.__closure__)
+
+    def redirected(cls: Any, *args: Any, _call: Any, **kwargs: Any) -> Any:
+        code  # noqa: B018 - Both code objects must have one free variable.
+        return _call(cls, *args, **kwargs)
+
+    def undo() -> None:
+        method.__code__, method.__kwdefaults__ = code, defaults
+
+    if len(code.co_freevars) == 1:  # Otherwise the transform refuses such Functions itself.
+        method.__kwdefaults__ = {"_call": partial(handler, original)}
+        method.__code__ = redirected.__code__
+    return undo
+
+
+def redirect_checkpoints(handler: Callable[..., Any]) -> Callable[[], None]:
+    """The same for the generator that runs before and after a non-reentrant checkpoint."""
+    name = "_checkpoint_without_reentrant_generator"
+    original = getattr(torch.utils.checkpoint, name)
+    setattr(torch.utils.checkpoint, name, partial(handler, original))
+    return partial(setattr, torch.utils.checkpoint, name, original)
+
+
+def only_caches(context: object) -> bool:
+    """Whether this is the forward context of a selective checkpoint."""
+    return isinstance(context, torch.utils.checkpoint._CachingTorchDispatchMode)
+
+
+def supports_vmap(function: Any) -> bool:
+    base = torch.autograd.Function
+    has_rule = function.generate_vmap_rule or function.vmap is not base.vmap
+    return bool(has_rule) and function.setup_context is not base.setup_context
+
+
+def is_hook_function(function: Any) -> bool:
+    """Whether this `autograd.Function` is how a module's full backward hooks are attached."""
+    return function is torch.nn.modules._functions.BackwardHookFunction
+
+
+def is_custom_op(func: Any) -> bool:
+    """Whether `func` is an operator that a library has registered."""
+    packet = getattr(func, "overloadpacket", func)
+    is_op = isinstance(packet, torch._ops.OpOverloadPacket)
+    return is_op and not packet._qualified_op_name.startswith("aten::")
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, innermost last."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+function_modes_off: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
+
+@contextmanager
+def innermost_function_mode_off() -> Iterator[None]:
+    with torch.overrides._pop_mode_temporarily():
+        yield
+
+
+def drop_dispatch_mode(*_: Any) -> None:
+    """Switch the innermost dispatch mode off until the running autograd node has ended."""
+    _C._pop_torch_dispatch_stack(None)
+
+
+def called_by_autograd_engine(frame: FrameType | None) -> bool:
+    """Whether no Python code lies between the engine and the callee of `frame`."""
+    return frame is None or frame.f_code is torch.autograd.graph._engine_run_backward.__code__
+
+
+def slots_of(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+KEEP_SAVED_TENSORS = "torch._functorch.config.donated_buffer = False"
+GROUPED_MM: Any = getattr(torch, "_grouped_mm", None)
+SPARE_GENERATOR_BYTE = 24
+"""In a CPU generator's state: the low byte of the twister's first word, which is never read."""
 
 
 @contextmanager

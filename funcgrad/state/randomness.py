@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import pickle
 import random
 from collections.abc import Iterable
@@ -25,9 +26,18 @@ class RandomState:
         for generator, state in zip(self._generators, self._states, strict=True):
             _set(generator, state)
 
+    def moved(self) -> list[Any]:
+        """The first state of each generator that has drawn a number since."""
+        pairs = zip(self._generators, self._states, strict=True)
+        return [state for generator, state in pairs if not same_state(_get(generator), state)]
+
+    def torch_generators(self) -> list[Any]:
+        pairs = zip(self._generators, self._states, strict=True)
+        return [generator for generator, state in pairs if isinstance(state, torch.Tensor)]
+
     def python_moved(self) -> bool:
         """Whether Python's `random` or NumPy drew a number."""
-        return any(not _same(_get(g), state) for g, state in self._python_pairs())
+        return any(not same_state(_get(g), state) for g, state in self._python_pairs())
 
     def python_fingerprint(self) -> bytes:
         return pickle.dumps([state for _, state in self._python_pairs()])
@@ -72,9 +82,16 @@ def _set(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _same(a: Any, b: Any) -> bool:
+def state_bytes(state: torch.Tensor) -> bytes:
+    """A PyTorch generator's state, read without an op that a mode or a transform would see."""
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def same_state(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor):
+        return state_bytes(a) == state_bytes(b)
     if isinstance(a, dict):
-        return all(_same(a[key], b[key]) for key in a)
+        return all(same_state(a[key], b[key]) for key in a)
     if isinstance(a, tuple) and isinstance(a[0], str):  # NumPy's legacy state holds an array.
-        return all(map(_same, a, b))
-    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
+        return all(map(same_state, a, b))
+    return bool(a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else a == b)

@@ -48,6 +48,11 @@ class Snapshot:
                 else:
                     self._empty.append(value)
 
+    def changed(self) -> bool:
+        """Whether any container holds other objects now, be they only numbers."""
+        pairs = (*self._filled, *self._others)
+        return any(self._empty) or not all(_same(_content(now), then) for now, then in pairs)
+
     def restore(self) -> None:
         for table, tensor, hooks in self._hooks:
             if table(tensor) != hooks:

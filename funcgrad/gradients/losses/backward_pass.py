@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from funcgrad.pytorch.graph import leaves_of, nodes_of
 from funcgrad.pytorch.private import accumulate_hooks, custom_function
+from funcgrad.state.reach import reach
 
 
 def reentrant_function(nodes: Iterable[Node], params: Iterable[Tensor]) -> str | None:
@@ -21,12 +21,23 @@ def reentrant_function(nodes: Iterable[Node], params: Iterable[Tensor]) -> str |
     `autograd.grad` raises on those, or silently misses the parameters that they hide.
     """
     nodes = list(nodes)
-    names = [function.__name__ for node in nodes if (function := custom_function(node))]
-    checkpoints = [name for name in names if "checkpoint" in name.lower()]
-    if checkpoints or not names:
-        return next(iter(checkpoints), None)
-    leaves = leaves_of(nodes)
-    return None if all(id(p) in leaves for p in params) else names[0]
+    custom = {node: kind.__name__ for node in nodes if (kind := custom_function(node))}
+    if not custom:
+        return None
+    selected = set(map(id, params))
+    for node, name in custom.items():
+        if "checkpoint" in name.lower() or _hidden_by(node) & selected:
+            return name
+    return None if selected <= leaves_of(nodes).keys() else next(iter(custom.values()))
+
+
+def _hidden_by(node: Node) -> set[int]:
+    """The ids of tensors that a Function's `ctx` reaches through modules and functions."""
+    holders = [value for value in vars(node).values() if callable(value) or type(value) is list]
+    if not holders:
+        return set()
+    inputs = leaves_of(child for child, _ in node.next_functions if child is not None)
+    return set(map(id, reach(nn.Module(), holders).tensors)) - inputs.keys()
 
 
 @contextmanager
@@ -39,37 +50,45 @@ def muted(hook_tables: Iterable[dict[int, Any]]) -> Iterator[None]:
 
 
 @contextmanager
-def retained_grads_kept() -> Iterator[None]:
-    """Every backward pass adds to the `.grad` of a tensor with `retain_grad()`, batched ones too.
-
-    No node tells which tensors those are, so they are looked for among all live objects.
-    """
-    with ExitStack() as undo:
-        for tensor in gc.get_referrers(Tensor):
-            if type(tensor) is Tensor and tensor.retains_grad:
-                undo.callback(setattr, tensor, "grad", tensor.grad)
-                tensor.grad = None
-        yield
+def grads_parked(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """In the block every `.grad` starts as None, and nothing runs after it has been written."""
+    parked = {id(leaf): (leaf, leaf.grad) for leaf in leaves}.values()
+    # Hooks that run after accumulation may step an optimizer.
+    with muted(accumulate_hooks(leaf) for leaf, _ in parked):
+        try:
+            for leaf, _ in parked:
+                leaf.grad = None
+            yield
+        finally:
+            for leaf, grad in parked:
+                leaf.grad = grad
 
 
 def gradient_of(
-    loss: Tensor, params: Sequence[Tensor], others: Iterable[Tensor]
+    loss: Tensor,
+    params: Sequence[Tensor],
+    others: Iterable[Tensor],
+    shield: AbstractContextManager[Any] = nullcontext(),  # noqa: B008
 ) -> list[Tensor | None]:
     """The gradient for `params`. `others` are further leaves whose `.grad` must not change."""
-    nodes = nodes_of(loss)
-    found: list[Tensor | None]
-    if reentrant_function(nodes, params) is None:
-        found = list(torch.autograd.grad(loss, params, retain_graph=True, allow_unused=True))
-    else:
-        leaves = {**leaves_of(nodes), **{id(t): t for t in (*params, *others)}}
-        # Hooks that run after accumulation may step an optimizer.
-        with muted(map(accumulate_hooks, leaves.values())), ExitStack() as undo:
-            for leaf in leaves.values():
-                undo.callback(setattr, leaf, "grad", leaf.grad)
-                leaf.grad = None
-            loss.backward(retain_graph=True)
-            found = [p.grad for p in params]
-    return [None if g is None else g.detach().to_dense() for g in found]
+    if not loss.requires_grad:
+        return [None] * len(params)
+    nodes, one = nodes_of(loss), torch.ones_like(loss)
+    reentrant = reentrant_function(nodes, params)
+    found: Sequence[Tensor | None] = [None] * len(params)
+    with grads_parked([*leaves_of(nodes).values(), *params, *others]):
+        with shield:
+            if reentrant:
+                loss.backward(one, retain_graph=True)
+            else:
+                found = torch.autograd.grad(loss, params, one, retain_graph=True, allow_unused=True)
+        # A fused kernel may add its weight's gradient to `.grad` itself.
+        return [_sum(grad, p.grad) for grad, p in zip(found, params, strict=True)]
+
+
+def _sum(*parts: Tensor | None) -> Tensor | None:
+    dense = [part.detach().to_dense() for part in parts if part is not None]
+    return sum(dense[1:], dense[0]) if dense else None
 
 
 def write_row(rows: Iterable[Tensor], i: int, gradient: Iterable[Tensor | None]) -> None:

@@ -10,13 +10,16 @@ from typing import Any
 from torch import nn
 
 from funcgrad.gradients.engine import check_options, first_that_works
-from funcgrad.gradients.losses.backward_pass import retained_grads_kept
 from funcgrad.gradients.losses.engines import Result, batched_rows, looped_rows, stateless_rows
+from funcgrad.gradients.losses.retained import shielding
 from funcgrad.gradients.ordinary import ordinary_runs
+from funcgrad.gradients.repeats import preserved_but_for_draws, warn_of_repeats
 from funcgrad.gradients.rows.result import Gradients
 from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
 from funcgrad.inputs.batch import private_copy, require_samples
-from funcgrad.inputs.losses import Losses, separate_losses
+from funcgrad.inputs.losses import LossError, Losses, separate_losses
+from funcgrad.pytorch.graph import nodes_of
+from funcgrad.pytorch.private import KEEP_SAVED_TENSORS
 from funcgrad.state.lazy import initialise_lazy
 from funcgrad.state.preserve import preserved
 from funcgrad.state.reach import reach
@@ -31,12 +34,14 @@ def per_loss_grads(
     params: Names = None,
     chunk_size: int | None = None,
     engine: str = "auto",
+    advance_rng: bool = False,
 ) -> Gradients:
     """Row k is the gradient of the k-th loss that `loss_fn(model, batch)` returns.
 
     The losses come as a dict, a sequence or a 1-D tensor, all from one forward pass, so dropout
-    and BatchNorm in training mode are fine. `chunk_size` bounds how many losses are pulled back at
-    once. The other options are those of `per_sample_grads`.
+    and BatchNorm in training mode are fine. A constant among them has a row of zeros. `chunk_size`
+    bounds how many losses are pulled back at once. The other options are those of
+    `per_sample_grads`.
 
     >>> import torch
     >>> model = nn.Linear(3, 1, bias=False)
@@ -50,7 +55,8 @@ def per_loss_grads(
     require_samples(batch)
     initialise_lazy(model, lambda: loss_fn(model, private_copy(batch)))
     selected = trainable(model, params)
-    with preserved(reach(model, loss_fn)) as saved, ExitStack() as stack:
+    found = reach(model, loss_fn)
+    with preserved_but_for_draws(found, advance_rng) as saved, ExitStack() as stack:
 
         @cache
         def ordinary() -> Losses | Exception:
@@ -67,14 +73,18 @@ def per_loss_grads(
                 raise result
             return result
 
+        def batched() -> Result:
+            nodes = nodes_of(losses().stacked)
+            return batched_rows(losses(), nodes, selected, found.tensors, chunk_size)
+
         engines: dict[str, Callable[[], Result]] = {
-            "vmap": lambda: stateless_rows(
-                model, loss_fn, batch, selected, saved.found, chunk_size
-            ),
-            "batched": lambda: batched_rows(losses(), selected, chunk_size),
-            "loop": lambda: looped_rows(losses(), selected, saved.found.tensors, engine == "vmap"),
+            "vmap": lambda: stateless_rows(model, loss_fn, batch, selected, found, chunk_size),
+            "batched": batched,
+            "loop": lambda: looped_rows(losses(), selected, found.tensors, engine == "vmap"),
         }
         result, ran = first_that_works(engines, engine, model, "per_loss_grads")
+        drawn = [] if advance_rng else saved.random.moved()
+    warn_of_repeats("per_loss_grads", model, selected, batch, drawn)
     return Gradients(*result, ran, part="loss")
 
 
@@ -89,7 +99,7 @@ def grads_of(
     """Row k is the gradient of the k-th of `losses`, tensors that are still on their graph.
 
     It runs no forward pass and writes no `.grad`, and the graph stays usable for `backward()`.
-    Finding the tensors with `retain_grad()`, to keep their `.grad`, takes tens of milliseconds.
+    A compiled model must have been compiled without donated buffers; the error says how.
 
     >>> import torch
     >>> model = nn.Linear(3, 1)
@@ -97,24 +107,40 @@ def grads_of(
     >>> grads_of({"sum": out.sum(), "mean": out.mean()}, model).norms().tolist()
     [4.0, 2.0]
     """
-    with retained_grads_kept():
-        return rows_on_graph(losses, model, params, chunk_size, engine)
+    return rows_on_graph(losses, model, params, chunk_size, engine, shielded=True)
 
 
 def rows_on_graph(
-    losses: Any, model: nn.Module, params: Names, chunk_size: int | None, engine: str
+    losses: Any,
+    model: nn.Module,
+    params: Names,
+    chunk_size: int | None,
+    engine: str,
+    shielded: bool = False,
 ) -> Gradients:
-    """`grads_of` for a graph that nobody else will look at."""
+    """`grads_of`. Unless `shielded`, for a graph that nobody else will look at."""
     chunk_size = check_options(engine, chunk_size)
     selected = trainable(model, params)
     found = reach(model)
     buffers = [t for t in found.tensors if not t.requires_grad and not isinstance(t, nn.Parameter)]
-    # Checkpoints run parts of the forward pass again, and those update running statistics.
-    with preserved(found), backed_up(buffers):
+    with preserved(found), ExitStack() as stack:
+        if buffers:  # Checkpoints run parts of the forward pass again, which update statistics.
+            stack.enter_context(backed_up(buffers))
         separate = separate_losses(losses)
+        nodes, others = nodes_of(separate.stacked), found.tensors
+        shield = stack.enter_context(shielding(nodes)) if shielded else None
         engines: dict[str, Callable[[], Result]] = {
-            "batched": lambda: batched_rows(separate, selected, chunk_size),
-            "loop": lambda: looped_rows(separate, selected, found.tensors, engine == "vmap"),
+            "batched": lambda: batched_rows(separate, nodes, selected, others, chunk_size, shield),
+            "loop": lambda: looped_rows(separate, selected, others, engine == "vmap", shield),
         }
-        result, ran = first_that_works(engines, engine, model, "grads_of")
+        try:
+            result, ran = first_that_works(engines, engine, model, "grads_of")
+        except RuntimeError as error:
+            if "donated buffers" not in str(error):
+                raise
+            raise LossError(
+                "losses come from a compiled model whose backward pass overwrites its saved "
+                f"tensors, so it can run only once. Set {KEEP_SAVED_TENSORS} before the model's "
+                "first call, or use per_loss_grads, which runs a forward pass of its own."
+            ) from None
     return Gradients(*result, ran, part="loss")

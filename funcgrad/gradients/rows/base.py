@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad.gradients.rows.dense import DenseRows, at_least_single
+from funcgrad.gradients.rows.dense import DenseRows, as_real_matrix, at_least_single
 from funcgrad.gradients.rows.factored import FactoredRows
-from funcgrad.gradients.rows.factors import Term
+from funcgrad.gradients.rows.factors import Term, joined
 from funcgrad.pytorch.private import gradient_hooks
 from funcgrad.state.memory import allocate, require_room, sparse_zeros, widest
 
@@ -20,6 +22,12 @@ WITHOUT_ROWS = (
     "Use .norms(), .gram() or .sum(weights=...), which form no rows; select parameters with "
     "params=; pass fewer samples; or use funcgrad.scan for a whole data set."
 )
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def new_rows(n: int, like: Tensor | Rows, zeros: bool = False) -> Tensor:
@@ -41,7 +49,13 @@ def expand(rows: Rows) -> Tensor:
 def smaller_form(parameter: Tensor, n: int, dense: Tensor | None, terms: Sequence[Term]) -> Rows:
     """The rows of `dense` plus `terms`, after the parameter's own hooks."""
     hooks = list(gradient_hooks(parameter).values())
-    factored = FactoredRows(terms if len({t.groups for t in terms}) == 1 else [], n, parameter)
+    if dense is not None and not (terms or hooks):
+        return DenseRows(dense.resolve_conj().contiguous())
+    routed = [term for term in terms if term.route is not None]
+    if routed:  # Apart, each would be padded to all the experts.
+        terms = [*(term for term in terms if term.route is None), joined(routed, 1)]
+    alike = len({(term.groups, term.route is None) for term in terms}) == 1
+    factored = FactoredRows(terms if alike else [], n, parameter)
     if dense is None and len(factored.terms) == len(terms):
         if not terms or (not hooks and factored.nbytes < n * parameter.nbytes):
             return factored
@@ -78,6 +92,30 @@ def mean_and_scatter(rows: Rows) -> tuple[Tensor, Tensor]:
         block -= mean[entries]
         scatter[entries] = (block.abs() if block.is_complex() else block).square_().sum(0)
     return mean.view(rows.shape), scatter.view(rows.shape)
+
+
+def inner_products(a: Rows, b: Rows) -> Tensor:
+    """`[a.n, b.n]`, in the widest dtype."""
+    if isinstance(a, DenseRows) and isinstance(b, FactoredRows):
+        return inner_products(b, a).T
+    result = torch.zeros(a.n, b.n, dtype=widest(a.device), device=a.device)
+    if any(isinstance(rows, FactoredRows) and not rows.terms for rows in (a, b)):
+        return result
+    if isinstance(a, FactoredRows) and isinstance(b, FactoredRows):
+        if not a.cut_like(b):
+            return inner_products(a, DenseRows(expand(b)))
+        if (products := a.dot_of_factors(b)) is not None:
+            return products
+        blocks = zip(a.blocks(a.n + b.n), b.blocks(a.n + b.n), strict=True)
+        pairs = ((mine, theirs) for (_, mine), (_, theirs) in blocks)
+    else:
+        assert isinstance(b, DenseRows)
+        flat = b.matrix()
+        pairs = ((mine, flat[:, i : i + mine.shape[1]]) for i, mine in a.blocks())
+    work = at_least_single(a.dtype)
+    for mine, theirs in pairs:
+        result += as_real_matrix(mine.to(work)) @ as_real_matrix(theirs.to(work)).T
+    return result
 
 
 def figure_dtype(rows: Rows) -> torch.dtype:

@@ -41,7 +41,7 @@ class Collector:
 
         if isinstance(rows, DenseRows):
             return DenseRows(claimed(new_rows(self._n, rows)))
-        terms = [Term(kind, room(left), room(right)) for kind, left, right in rows.terms]
+        terms = [Term(term.kind, *map(room, term.tensors)) for term in rows.terms]
         return FactoredRows(terms, self._n, self._params[name])
 
     def _put(self, name: str, samples: Samples, rows: Rows) -> None:
@@ -49,8 +49,12 @@ class Collector:
         whole = self.rows[name]
         if isinstance(whole, FactoredRows):
             if isinstance(rows, FactoredRows) and _layout(whole) == _layout(rows):
-                for mine, theirs in zip(whole.terms, rows.terms, strict=True):
-                    mine.left[where], mine.right[where] = theirs.left, theirs.right
+                for i, theirs in enumerate(rows.terms):
+                    length = max(whole.terms[i].left.shape[1], theirs.left.shape[1])
+                    mine = whole.terms[i] = whole.terms[i].padded(length)
+                    for out, part in zip(mine.tensors, theirs.padded(length).tensors, strict=True):
+                        out[where] = part
+                self.rows[name] = FactoredRows(whole.terms, self._n, self._params[name])
                 return
             # These samples took another path through the model.
             dense = new_rows(self._n, whole)
@@ -73,7 +77,7 @@ def require_room_for_result(size: int, params: Mapping[str, Tensor], n: int) -> 
 def _unshared(chunk: Mapping[str, Rows]) -> dict[str, Rows]:
     """Backward hands one tensor to both operands of a sum. Users may write to the rows they get."""
     factored = [rows for rows in chunk.values() if isinstance(rows, FactoredRows)]
-    taken = {storage_key(t) for rows in factored for _, *pair in rows.terms for t in pair}
+    taken = {storage_key(t) for rows in factored for term in rows.terms for t in term.tensors}
     result = dict(chunk)
     for name, rows in chunk.items():
         if isinstance(rows, DenseRows):
@@ -84,4 +88,5 @@ def _unshared(chunk: Mapping[str, Rows]) -> dict[str, Rows]:
 
 
 def _layout(rows: FactoredRows) -> list[object]:
-    return [(t.kind, t.left.shape[1:], t.right.shape[1:]) for t in rows.terms]
+    """What must agree for two chunks' terms to be joined. Missing positions are padded."""
+    return [(t.kind, t.left.shape[2:], t.right.shape[2:]) for t in rows.terms]

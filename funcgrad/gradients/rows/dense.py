@@ -11,7 +11,7 @@ from torch import Tensor
 from funcgrad.state.memory import widest
 
 BLOCK = 2**20  # Entries that are worked on at a time.
-_SMALL = 2**15  # Up to here, float64 is quicker than checking whether float32 was enough.
+SMALL = 2**15  # Up to here, float64 is quicker than checking whether float32 was enough.
 
 
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
@@ -24,15 +24,15 @@ def out_of_range(squares: Tensor, dtype: torch.dtype) -> Tensor:
     return ~((squares > info.tiny / info.eps**2) & (squares < info.max))
 
 
-def _real(rows: Tensor) -> Tensor:
+def as_real_matrix(rows: Tensor) -> Tensor:
     return torch.view_as_real(rows.resolve_conj()).flatten(1) if rows.is_complex() else rows
 
 
 def squared_norms(rows: Tensor) -> Tensor:
     """Of the rows of a matrix, in the widest dtype. Only where it must does it work in that one."""
-    rows, wide = _real(rows), widest(rows.device)
+    rows, wide = as_real_matrix(rows), widest(rows.device)
     squares: Tensor
-    if rows.numel() > _SMALL:
+    if rows.numel() > SMALL:
         dtype = at_least_single(rows.dtype)
         squares = torch.linalg.vector_norm(rows, dim=1, dtype=dtype).to(wide).square_()
         doubtful = out_of_range(squares, dtype)
@@ -47,7 +47,7 @@ def careful_gram(blocks: Iterator[tuple[int, Tensor]], n: int, device: torch.dev
     """Inner products with every step in the widest dtype."""
     gram = torch.zeros(n, n, dtype=widest(device), device=device)
     for _, block in blocks:
-        wide = _real(block).to(gram.dtype)
+        wide = as_real_matrix(block).to(gram.dtype)
         gram.addmm_(wide, wide.T)
     return gram
 
@@ -55,7 +55,7 @@ def careful_gram(blocks: Iterator[tuple[int, Tensor]], n: int, device: torch.dev
 def quick_gram(blocks: Iterator[tuple[int, Tensor]], n: int, device: torch.device) -> Tensor:
     gram = torch.zeros(n, n, dtype=widest(device), device=device)
     for _, block in blocks:
-        block = _real(block.to(at_least_single(block.dtype)))
+        block = as_real_matrix(block.to(at_least_single(block.dtype)))
         gram += block @ block.T
     return gram
 
@@ -76,10 +76,13 @@ class DenseRows:
     def write(self, out: Tensor) -> None:
         out.copy_(self.rows)
 
+    def matrix(self) -> Tensor:
+        return self.rows.reshape(self.n, math.prod(self.shape))
+
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
         """All rows, a few flattened entries at a time: the first entry's index, and `[n, k]`."""
-        flat = self.rows.reshape(self.n, math.prod(self.shape))
-        step = max(256, BLOCK // self.n)
+        flat = self.matrix()
+        step = max(256, BLOCK // max(1, self.n))
         for start in range(0, flat.shape[1], step):
             yield start, flat[:, start : start + step]
 
@@ -90,6 +93,9 @@ class DenseRows:
         return sum(parts[1:], parts[0])
 
     def gram(self) -> Tensor:
+        if self.rows.numel() <= SMALL:
+            wide = as_real_matrix(self.matrix()).to(widest(self.device))
+            return wide @ wide.T
         gram = quick_gram(self.blocks(), self.n, self.device)
         doubtful = out_of_range(gram.diagonal(), at_least_single(self.dtype))
         if doubtful.any() and self.rows[doubtful].any():
@@ -97,8 +103,10 @@ class DenseRows:
         return gram
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        total = torch.empty(math.prod(self.shape), dtype=self.dtype, device=self.device)
         weights = weights.to(self.device, at_least_single(self.dtype))
+        if weights.dtype == self.dtype:
+            return (weights @ self.matrix()).view(self.shape)
+        total = torch.empty(math.prod(self.shape), dtype=self.dtype, device=self.device)
         for start, block in self.blocks():
             total[start : start + block.shape[1]] = weights @ block.to(weights.dtype)
         return total.view(self.shape)

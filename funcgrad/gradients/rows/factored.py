@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -18,12 +20,19 @@ from funcgrad.gradients.rows.dense import (
     quick_gram,
     squared_norms,
 )
-from funcgrad.gradients.rows.factors import Lookup, Outer, Term
+from funcgrad.gradients.rows.factors import Lookup, Outer, Routed, Term
+from funcgrad.gradients.rows.sums import add_weighted_sum
 from funcgrad.inputs.batch import spans
 from funcgrad.state.memory import widest
 
 # A squared norm that is this much smaller than its terms has lost too many digits to cancellation.
 _CANCELLED = 2.0**-7
+
+
+class _Like(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
 
 class _Product(NamedTuple):
@@ -54,24 +63,35 @@ def _pair_products(a: _Product, b: _Product) -> Tensor:
     return (a.right @ b.right.mT).mul_(left)
 
 
+def _add_by_sample(tile: Tensor, pairs: Tensor) -> None:
+    """Add up the `[groups, n * T_a, m * T_b]` products of positions into `[n, m]`."""
+    split = pairs.unflatten(2, (tile.shape[1], -1)).sum(3)
+    tile += split.unflatten(1, (len(tile), -1)).sum((0, 2))
+
+
 class FactoredRows:
     """The sum of `terms`, which all have the same number of groups. No terms means zeros."""
 
-    def __init__(self, terms: Sequence[Term], n: int, like: Tensor) -> None:
+    def __init__(self, terms: Sequence[Term], n: int, like: Tensor | _Like) -> None:
         self.terms, self.n = list(terms), n
         self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
         self._groups = terms[0].groups if terms else 1
-        self._size = like.numel()
+        self._size = math.prod(like.shape)
         self._b = math.prod(self.shape[1:])
         self._a = (self.shape[0] if self.shape else 1) // self._groups
-        self._positions = sum(term.positions for term in terms)
+        if terms and isinstance(terms[0].kind, Routed):
+            self._a, self._b = self.shape[1:]
         self.only_lookups = all(isinstance(term.kind, Lookup) for term in terms)
         self._work = at_least_single(self.dtype)
-        self._like = like.new_empty(()).expand(self.shape)
+        self._like = _Like(self.shape, self.dtype, self.device)
+
+    @cached_property
+    def _positions(self) -> int:
+        return sum(term.positions for term in self.terms)
 
     @property
     def nbytes(self) -> int:
-        return sum(term.left.nbytes + term.right.nbytes for term in self.terms)
+        return sum(tensor.nbytes for term in self.terms for tensor in term.tensors)
 
     def select(self, samples: slice | Tensor) -> FactoredRows:
         n = len(range(self.n)[samples]) if isinstance(samples, slice) else len(samples)
@@ -137,14 +157,17 @@ class FactoredRows:
             if not direct:
                 out[samples] = target
 
-    def blocks(self) -> Iterator[tuple[int, Tensor]]:
-        """All rows, a few flattened entries at a time: the first entry's index, and `[n, k]`."""
+    def blocks(self, n: int = 0) -> Iterator[tuple[int, Tensor]]:
+        """All rows, a few flattened entries at a time: the first entry's index, and `[n, k]`.
+
+        The blocks are cut as for `n` rows, if that is given.
+        """
         if not self._size:
             return
         products = self._products(self._work)
         for group in range(self._groups):
             mine = [_Product(*(t[:, group : group + 1] for t in product)) for product in products]
-            for span in spans(self._a, max(16, 2 * BLOCK // (self.n * self._b))):
+            for span in spans(self._a, max(16, 2 * BLOCK // max(1, (n or self.n) * self._b))):
                 block = torch.empty(
                     self.n, 1, len(span), self._b, dtype=self._work, device=self.device
                 )
@@ -167,7 +190,7 @@ class FactoredRows:
         if not len(samples):
             return samples
         live = torch.zeros_like(samples, dtype=torch.bool)
-        for kind, left, right in self.select(samples).terms:
+        for kind, left, right, _ in self.select(samples).terms:
             live |= right.flatten(1).any(1) & (isinstance(kind, Lookup) or left.flatten(1).any(1))
         return samples[live | ~squares[samples].isfinite()]
 
@@ -180,9 +203,16 @@ class FactoredRows:
                 squares[samples] = piece._formed().squared_norms()
             return squares
         if self._positions == 1 and isinstance(self.terms[0].kind, Outer):
-            left, right = (squared_norms(factor.flatten(1)) for factor in self.terms[0][1:])
+            left, right = (squared_norms(factor.flatten(1)) for factor in self.terms[0].tensors)
             return left * right
-        scale = torch.zeros_like(squares)
+        squares, doubtful = self._squares_from_pairs()
+        for sample in doubtful.tolist():
+            squares[sample] = self.select(slice(sample, sample + 1))._formed().squared_norms()[0]
+        return squares
+
+    def _squares_from_pairs(self) -> tuple[Tensor, Tensor]:
+        """The squared norms, and the samples for which they are not accurate."""
+        squares, scale = torch.zeros(2, self.n, dtype=widest(self.device), device=self.device)
         for samples, piece in self._pieces(self._groups * self._positions**2):
             products = piece._products(self._work)
             for i, a in enumerate(products):
@@ -191,9 +221,7 @@ class FactoredRows:
                 squares[samples] += own.sum((1, 2, 3))
                 for b in products[:i]:
                     squares[samples] += 2 * _pair_products(a, b).sum((1, 2, 3))
-        for sample in self._doubtful(squares, scale).tolist():
-            squares[sample] = self.select(slice(sample, sample + 1))._formed().squared_norms()[0]
-        return squares
+        return squares, self._doubtful(squares, scale)
 
     def gram(self) -> Tensor:
         n, t = self.n, self._positions
@@ -209,40 +237,54 @@ class FactoredRows:
             return careful_gram(self.blocks(), n, self.device)
         return gram
 
-    def _add_gram_of_factors(self, gram: Tensor) -> Tensor:
-        """Fill `gram` tile by tile. Returns the size of the terms of each squared norm."""
+    def _tiles(self) -> list[tuple[slice, list[_Product]]]:
+        """A few samples at a time, with all their positions as those of one sample."""
         step = max(1, math.isqrt(BLOCK // self._groups) // max(1, self._positions))
         tiles = [slice(span.start, span.stop) for span in spans(self.n, step)]
-        pooled = [[p.pooled() for p in self.select(tile)._products(self._work)] for tile in tiles]
-        scale = torch.zeros_like(gram[0])
-        for i, rows in enumerate(tiles):
-            for j, columns in enumerate(tiles[: i + 1]):
+        return [(t, [p.pooled() for p in self.select(t)._products(self._work)]) for t in tiles]
+
+    def _add_gram_of_factors(self, gram: Tensor) -> Tensor:
+        """Fill `gram` tile by tile. Returns the size of the terms of each squared norm."""
+        tiles, scale = self._tiles(), torch.zeros_like(gram[0])
+        for i, (rows, mine) in enumerate(tiles):
+            for columns, theirs in tiles[: i + 1]:
                 tile = gram[rows, columns]
-                for a in pooled[i]:
-                    for b in pooled[j]:
-                        pairs = _pair_products(a, b)[0]
-                        if a is b:
-                            scale[rows] += (
-                                pairs.diagonal(dim1=1, dim2=2).sum(0).view(len(tile), -1).sum(1)
-                            )
-                        split = pairs.unflatten(2, (tile.shape[1], -1)).sum(3)
-                        tile += split.unflatten(1, (len(tile), -1)).sum((0, 2))
-                if i != j:
+                for a, b in itertools.product(mine, theirs):
+                    pairs = _pair_products(a, b)[0]
+                    if a is b:
+                        own = pairs.diagonal(dim1=1, dim2=2)
+                        scale[rows] += own.sum(0).view(len(tile), -1).sum(1)
+                    _add_by_sample(tile, pairs)
+                if rows != columns:
                     gram[columns, rows] = tile.T
         return scale
 
+    def cut_like(self, other: FactoredRows) -> bool:
+        return (self._groups, self._a, self._b) == (other._groups, other._a, other._b)
+
+    def dot_of_factors(self, other: FactoredRows) -> Tensor | None:
+        """`[n, m]` inner products, or None where forming the rows is quicker or more accurate."""
+        n, m, pair = self.n, other.n, max(self._pair_cost(), other._pair_cost())
+        forming = (n * self._positions + m * other._positions + n * m) * self._a * self._b
+        if n * m * self._positions * other._positions * pair > 2 * forming:
+            return None
+        if any(len(rows._squares_from_pairs()[1]) for rows in (self, other)):
+            return None
+        result = torch.zeros(n, m, dtype=widest(self.device), device=self.device)
+        for (rows, mine), (columns, theirs) in itertools.product(self._tiles(), other._tiles()):
+            for a, b in itertools.product(mine, theirs):
+                _add_by_sample(result[rows, columns], _pair_products(a, b)[0])
+        return result
+
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        total = torch.zeros(self._groups, self._a, self._b, dtype=self._work, device=self.device)
         weights = weights.to(self.device, self._work)
-        for samples, piece in self._pieces():
-            for product in piece._products(self._work):
-                weighted = product.right * weights[samples, None, None, None]
-                left, right = _Product(product.left, weighted).pooled()
-                if product.is_lookup:
-                    total[0].index_add_(0, left.flatten(), right[0, 0])
-                else:
-                    total.baddbmm_(left[0].mT, right[0])
-        return total.view(self.shape).to(self.dtype)
+        total = None
+        # Lookups come last: they only add to a few rows of what the products have written.
+        for term in sorted(self.terms, key=lambda term: isinstance(term.kind, Lookup)):
+            total = add_weighted_sum(total, term, weights, self.shape)
+        if total is None:
+            return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        return total.to(self.dtype)
 
     def wide_moments(self) -> tuple[Tensor, Tensor] | None:
         """The rows' sum and sum of squares in float64, where two matrix products give them."""

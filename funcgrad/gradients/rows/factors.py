@@ -7,6 +7,8 @@ the weight was applied, and the weight is seen as `groups` matrices of `A` by `B
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,34 +40,118 @@ class Convolution:
     groups: int
 
 
-Kind = Outer | Lookup | Convolution
+@dataclass(frozen=True)
+class Routed:
+    """As `Outer`, for a stack of matrices: position t used number `route[t]`, or none of them."""
+
+    groups: int
+
+
+Kind = Outer | Lookup | Convolution | Routed
 
 
 class Term(NamedTuple):
     kind: Kind
     left: Tensor
     right: Tensor
+    route: Tensor | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (
+            (self.left, self.right) if self.route is None else (self.left, self.right, self.route)
+        )
 
     @property
     def groups(self) -> int:
-        return self.kind.groups if isinstance(self.kind, Convolution) else 1
+        return self.kind.groups if isinstance(self.kind, (Convolution, Routed)) else 1
 
     @property
     def positions(self) -> int:
+        """The `T` of `matrices`."""
         if isinstance(self.kind, Convolution):
             return self.left.shape[1] * math.prod(self.left.shape[3:])
+        if self.route is not None:
+            return _places(self.route, self.groups)[1]
         return self.left.shape[1]
 
     def select(self, samples: slice | Tensor) -> Term:
-        return Term(self.kind, self.left[samples], self.right[samples])
+        return Term(self.kind, *(tensor[samples] for tensor in self.tensors))
+
+    def padded(self, length: int) -> Term:
+        """With positions that add nothing, until dim 1 has this length."""
+        extra = length - self.left.shape[1]
+        if not extra:
+            return self
+        left, right = (
+            F.pad(t, (0, 0) * (t.ndim - 2) + (0, extra)) for t in (self.left, self.right)
+        )
+        route = None if self.route is None else F.pad(self.route, (0, extra), value=self.groups)
+        return Term(self.kind, left, right, route)
 
     def matrices(self) -> tuple[Tensor, Tensor]:
         """The factors as `[n, groups, T, A]` and `[n, groups, T, B]`."""
+        if self.route is not None:
+            places, capacity = _places(self.route, self.groups)
+            shape = len(self.route), self.groups, capacity
+            return _spread(self.left, places, shape), _spread(self.right, places, shape)
         if not isinstance(self.kind, Convolution):
             return self.left[:, None], self.right[:, None]
         n, images = self.left.shape[:2]
         grouped = self.left.reshape(n, images, self.groups, self.left.shape[2] // self.groups, -1)
         return grouped.movedim(1, 3).flatten(3).mT, _patches(self.right, self.kind).mT
+
+
+def joined(terms: Sequence[Term], dim: int) -> Term:
+    """Terms of one kind as one: more samples along dim 0, or more positions along dim 1."""
+    if len(terms) == 1:
+        return terms[0]
+    columns = zip(*(term.tensors for term in terms), strict=True)
+    return Term(terms[0].kind, *(torch.cat(column, dim) for column in columns))
+
+
+def stacked_terms(samples: Sequence[Sequence[Term]]) -> list[Term]:
+    """From each sample's own terms, whose tensors lack the sample dim, to those of all samples."""
+    by_kind: dict[Kind, list[list[Term]]] = defaultdict(lambda: [[] for _ in samples])
+    for i, terms in enumerate(samples):
+        for term in terms:
+            by_kind[term.kind][i].append(term)
+    result = []
+    for kind, each in by_kind.items():
+        like = next(terms[0] for terms in each if terms)
+        length = max(sum(len(term.left) for term in terms) for terms in each)
+        tensors = [t.new_zeros(len(each), length, *t.shape[1:]) for t in like.tensors]
+        if isinstance(kind, Routed):
+            tensors[2].fill_(kind.groups)
+        for i, terms in enumerate(each):
+            columns = zip(*(term.tensors for term in terms), strict=True)
+            for tensor, column in zip(tensors, columns, strict=False):
+                torch.cat(column, out=tensor[i, : sum(map(len, column))])
+        result.append(Term(kind, *tensors))
+    return result
+
+
+def by_expert(route: Tensor, experts: int) -> tuple[Tensor, list[int]]:
+    """The order that sorts positions by expert, and how many each has. Those of none come last."""
+    return route.argsort(stable=True), route.bincount(minlength=experts + 1).tolist()
+
+
+def _places(route: Tensor, groups: int) -> tuple[Tensor, int]:
+    """Each position's index in a flat `[n, groups, capacity]`, and that capacity.
+
+    Positions of no group get the index after the last.
+    """
+    chosen = route[..., None] == torch.arange(groups, device=route.device)
+    turn = (chosen.cumsum(1) * chosen).sum(2)
+    capacity = max(1, int(turn.max())) if turn.numel() else 1
+    first = torch.arange(len(route), device=route.device)[:, None] * groups + route
+    places = torch.where(turn > 0, first * capacity + turn - 1, len(route) * groups * capacity)
+    return places.flatten(), capacity
+
+
+def _spread(factor: Tensor, places: Tensor, shape: tuple[int, int, int]) -> Tensor:
+    spread = factor.new_zeros(math.prod(shape) + 1, factor.shape[2])
+    return spread.index_copy_(0, places, factor.flatten(0, 1))[:-1].view(*shape, -1)
 
 
 def _patches(x: Tensor, conv: Convolution) -> Tensor:

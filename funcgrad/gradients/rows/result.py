@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from funcgrad.gradients.engine import Engine
-from funcgrad.gradients.rows.base import WITHOUT_ROWS, Rows, expand, figure_dtype, mean_and_scatter
+from funcgrad.gradients.rows.base import (
+    WITHOUT_ROWS,
+    Rows,
+    expand,
+    figure_dtype,
+    inner_products,
+    mean_and_scatter,
+    without_autocast,
+)
+from funcgrad.gradients.rows.dense import SMALL, DenseRows
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.report.html import blocks_html
 from funcgrad.report.plots import plot_gradients
@@ -43,7 +54,8 @@ class Gradients(Mapping[str, Tensor]):
         self._rows, self._labels, self._losses = dict(rows), labels, losses
         self._engine, self._part = engine, part
         self._device = next(iter(rows.values())).device
-        self._dtype = functools.reduce(torch.promote_types, map(figure_dtype, rows.values()))
+        kinds = {r.dtype: r for r in rows.values()}.values()
+        self._dtype = functools.reduce(torch.promote_types, map(figure_dtype, kinds))
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -76,8 +88,8 @@ class Gradients(Mapping[str, Tensor]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
-    def _plain(self) -> torch.autocast:
-        return torch.autocast(self._device.type, enabled=False)
+    def _plain(self) -> AbstractContextManager[Any]:
+        return without_autocast(self._device)
 
     def dense(self, out: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """All rows as a plain dict. Pass an earlier result as `out` to reuse its memory."""
@@ -114,16 +126,54 @@ class Gradients(Mapping[str, Tensor]):
                 )
             weights = weights.detach()
         with self._plain():
-            if method is not None:
+            if method is not None and n:
                 return {k: _sum_by(method, rows, weights) for k, rows in self._rows.items()}
             weights = torch.ones(n, device=self._device) if weights is None else weights
             return {name: rows.weighted_sum(weights) for name, rows in self._rows.items()}
 
+    def clipped_sum(self, max_norm: float) -> dict[str, Tensor]:
+        """The sum of the rows, each first scaled down to a norm of at most `max_norm`.
+
+        The norm is over all parameters, as in DP-SGD. It costs the norms and one matrix product a
+        weight, and forms no rows. A row that is not finite makes the sum so.
+
+        >>> import funcgrad
+        >>> model, x = torch.nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0], [0.0, 1.0]])
+        >>> funcgrad.per_sample_grads(model, lambda m, x: m(x).sum(), x).clipped_sum(2.5)
+        {'weight': tensor([[1.5000, 3.0000]])}
+        """
+        limit = _positive("max_norm", max_norm)
+        norms = self._total(lambda rows: rows.squared_norms()).sqrt()
+        return self.sum(weights=torch.where(norms <= limit, 1.0, limit / norms))
+
+    def dot(self, other: Gradients) -> Tensor:
+        """The inner products of these n rows with the m rows of `other`, `[n, m]`.
+
+        Both must hold the same parameters. Rows that are held as factors are formed only a block
+        at a time, and only where that is quicker.
+        """
+        if not isinstance(other, Gradients):
+            raise TypeError(
+                f"other is a {type(other).__name__}, but it must be a Gradients. Pass the result "
+                "of per_sample_grads, per_loss_grads or grads_of."
+            )
+        for name in {**self._rows, **other._rows}:
+            mine, theirs = _described(self._rows.get(name)), _described(other._rows.get(name))
+            if mine != theirs:
+                raise ValueError(
+                    f"other has other parameters: {name!r} is {mine} here and {theirs} there. "
+                    "Compute both from the same model, with the same params."
+                )
+        with self._plain():
+            products = (inner_products(r, other._rows[k]) for k, r in self._rows.items())
+            return self._added(products).to(self._dtype)
+
+    def _added(self, parts: Iterable[Tensor]) -> Tensor:
+        return functools.reduce(torch.add, (part.to(self._device) for part in parts))
+
     def _total(self, measure: Callable[[Rows], Tensor]) -> Tensor:
         with self._plain():
-            return functools.reduce(
-                torch.add, (measure(r).to(self._device) for r in self._rows.values())
-            )
+            return self._added(map(measure, _pooled(self._rows.values(), self._device)))
 
     def norms(self) -> Tensor:
         """Each row's L2 norm over all parameters, `[n]`, in float32 or wider."""
@@ -210,6 +260,31 @@ class Gradients(Mapping[str, Tensor]):
 def rows_of(gradients: Gradients) -> Mapping[str, Rows]:
     """The rows as they are held, for the layers above."""
     return gradients._rows
+
+
+def _pooled(all_rows: Iterable[Rows], device: torch.device) -> list[Rows]:
+    """Small rows side by side as those of one parameter, so that each figure takes few ops."""
+    small, rest = [], []
+    for rows in all_rows:
+        here = rows.device == device and not rows.dtype.is_complex
+        if here and isinstance(rows, DenseRows) and rows.rows.numel() <= 4 * SMALL:
+            small.append(rows.matrix())
+        else:
+            rest.append(rows)
+    return [DenseRows(torch.cat(small, 1)), *rest] if small else rest
+
+
+def _positive(name: str, value: Any) -> float:
+    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if isinstance(number, bool) or not isinstance(number, Real):
+        raise TypeError(f"{name} is a {type(value).__name__}, but it must be one positive number.")
+    if not float(number) > 0:
+        raise ValueError(f"{name} is {number!r}, but it must be positive.")
+    return float(number)
+
+
+def _described(rows: Rows | None) -> str:
+    return "missing" if rows is None else f"{tuple(rows.shape)} of {rows.dtype} on {rows.device}"
 
 
 def _wide(tensor: Tensor) -> Tensor:

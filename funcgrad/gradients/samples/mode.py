@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad.gradients.rewrites import REWRITES
-from funcgrad.gradients.samples.taps import Taps
-from funcgrad.gradients.stateless_mode import StatelessMode, unsupported
-from funcgrad.pytorch.private import outside_transforms, physical, see_through
+from funcgrad.gradients.engine import unsupported
+from funcgrad.gradients.samples.checkpoints import Checkpoints
+from funcgrad.gradients.samples.draws import Draws, may_draw
+from funcgrad.gradients.samples.rewrites import REWRITES
+from funcgrad.gradients.samples.taps import TAPPED, Taps
+from funcgrad.gradients.stateless_mode import StatelessMode
+from funcgrad.pytorch.private import GROUPED_MM, outside_transforms, physical, see_through
 from funcgrad.pytorch.source import calling_package
 from funcgrad.state.reach import Reach
 
@@ -24,6 +27,10 @@ _RECURRENT = {
 }
 _DRAWS = {torch.rand, torch.rand_like, torch.randint, torch.bernoulli, Tensor.uniform_}
 _multi_head_attention = see_through(F.multi_head_attention_forward)
+_grad = see_through(torch.autograd.grad)
+
+Apart = Callable[..., Any]
+"""Takes a function and its arguments, and runs it on each sample alone."""
 
 
 class Branched(BaseException):
@@ -37,21 +44,60 @@ class OverBudget(BaseException):
     """The chunk needs more memory than it was given, or is likely to."""
 
 
-class SampleMode(StatelessMode):
+class TappingMode(StatelessMode):
+    """Runs one sample's code, taps its weights and watches its random numbers."""
+
     def __init__(
         self,
         substitutes: Mapping[int, Tensor],
         found: Reach,
+        params: Mapping[str, Tensor],
         taps: Taps,
-        zero: Tensor,
-        budget: float,
+        draws: Draws,
     ) -> None:
+        super().__init__(substitutes, found, params)
+        self.taps, self.draws, self.checkpoints = taps, draws, Checkpoints(draws)
+        self.apart: dict[Any, Apart] = {}
+        """The `autograd.Function`s and operators that `vmap` cannot run."""
+        self.bytes = 0
+        """Of all activations so far."""
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = self.taps.handle(func, args, kwargs) if func in TAPPED else None
+        if result is None:
+            if func is Tensor.register_hook and self.taps.is_weight(args[0]):
+                raise unsupported("the forward pass puts a hook on a weight")
+            if may_draw(func):
+                result = self.draws.watch(func, args, kwargs)
+            else:
+                result = func(*args, **kwargs)
+        first = result[0] if type(result) is tuple and result else result
+        if isinstance(first, Tensor) and first.requires_grad:
+            self.count(first, first.numel() * first.element_size())
+        return result
+
+    def count(self, activation: Tensor, size: int) -> None:
+        self.bytes += size
+
+    def gradients(
+        self, outputs: Sequence[Tensor], wanted: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> tuple[Tensor | None, ...]:
+        """A backward pass in which hooks and `autograd.Function`s are watched as well."""
+        found: tuple[Tensor | None, ...]
+        found = self.run(lambda: _grad(outputs, wanted, cotangents, allow_unused=True))
+        return found
+
+
+class SampleMode(TappingMode):
+    """The same under `vmap`."""
+
+    def __init__(self, *args: Any, zero: Tensor, budget: float) -> None:
         """`zero` is a batched scalar, and `budget` the bytes that one sample may take."""
-        super().__init__(substitutes, found)
-        self._taps, self._zero, self._budget = taps, zero, budget
+        super().__init__(*args)
+        self._zero, self._budget = zero, budget
         self._drew = False
-        self.bytes = self.largest = 0
-        """For one sample: of all activations so far, and of the largest."""
+        self.largest = 0
+        """The bytes of one sample's largest activation."""
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
@@ -59,28 +105,27 @@ class SampleMode(StatelessMode):
                 return _multi_head_attention(*args, **kwargs)
         if func is Tensor.__bool__ and calling_package() == "transformers":
             return self._branch(args[0])
-        if func is Tensor.register_hook and self._taps.is_weight(args[0]):
-            raise unsupported("the forward pass puts a hook on a weight")
+        if func in self.apart:
+            return self.apart[func](func, *args, **kwargs)
+        if func is GROUPED_MM:
+            result = self.taps.handle(func, args, kwargs)
+            if result is not None:
+                self.count(result, result.numel() * result.element_size())
+                return result
         if func in REWRITES:
             func = REWRITES[func]
         elif func in _DRAWS:
             self._drew = True
         elif func in _RECURRENT:
             args = self._with_batched_state(args)
-        result = self._taps.handle(func, args, kwargs)
-        if result is None:
-            result = func(*args, **kwargs)
-        self._count(result[0] if type(result) is tuple and result else result)
-        return result
+        return super().call(func, args, kwargs)
 
-    def _count(self, result: Any) -> None:
-        if isinstance(result, Tensor) and result.requires_grad:
-            size = result.numel() * result.element_size()
-            self.bytes += size
-            if size > self.largest and physical(result)[1]:
-                self.largest = size
-            if max(self.bytes, self.largest / _LARGE) > self._budget:
-                raise OverBudget
+    def count(self, activation: Tensor, size: int) -> None:
+        self.bytes += size
+        if size > self.largest and physical(activation)[1]:
+            self.largest = size
+        if self.bytes > self._budget or self.largest > self._budget * _LARGE:
+            raise OverBudget
 
     def _with_batched_state(self, args: Sequence[Any]) -> list[Any]:
         """The kernels add to the state in place, which `vmap` refuses while it is shared."""

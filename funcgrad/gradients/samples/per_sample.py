@@ -4,28 +4,49 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from funcgrad.gradients.engine import check_options, first_that_works
+from funcgrad.gradients.engine import (
+    Engine,
+    NeedsLoop,
+    Unsupported,
+    check_options,
+    first_that_works,
+)
 from funcgrad.gradients.losses.backward_pass import gradient_of, write_row
 from funcgrad.gradients.ordinary import dense_result, ordinary_runs
+from funcgrad.gradients.repeats import preserved_but_for_draws, warn_of_repeats
 from funcgrad.gradients.rows.base import Rows
 from funcgrad.gradients.rows.dense import DenseRows
+from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.result import Gradients
+from funcgrad.gradients.samples.draws import SEEDED, watched
+from funcgrad.gradients.samples.obstacles import (
+    Obstacles,
+    describe,
+    known_obstacles,
+    next_obstacle,
+    remember_obstacles,
+)
 from funcgrad.gradients.samples.vmap import VectorizedPass
+from funcgrad.gradients.stateless_mode import refuse_scripted
 from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
 from funcgrad.inputs.batch import count_samples, private_copy, take
 from funcgrad.inputs.losses import LossError, constant_loss, total_loss
 from funcgrad.pytorch.private import BatchNorm
-from funcgrad.pytorch.source import module_label
+from funcgrad.pytorch.source import describe_error, module_label
 from funcgrad.state.lazy import initialise_lazy
-from funcgrad.state.preserve import Saved, preserved
+from funcgrad.state.memory import TooLargeError, is_out_of_memory
+from funcgrad.state.preserve import Saved
 from funcgrad.state.randomness import RandomState
 from funcgrad.state.reach import reach
+
+_MAX_OBSTACLES = 6
 
 
 def per_sample_grads(
@@ -36,21 +57,30 @@ def per_sample_grads(
     params: Names = None,
     chunk_size: int | None = None,
     engine: str = "auto",
+    advance_rng: bool = False,
 ) -> Gradients:
     """Row i is the gradient of `loss_fn(model, sample_i)`, with sample i as a batch of one.
 
     If `loss_fn` returns several losses they are added. `params` selects parameters by name or
     glob. `chunk_size` bounds how many samples run at once; by default a memory budget does.
     `engine="auto"` vectorizes where that is right, and otherwise loops and warns once. BatchNorm
-    in training mode is refused, because its samples have no gradients of their own.
+    in training mode is refused, because its samples have no gradients of their own. An empty
+    batch has no rows.
+
+    The random state is put back, so the next call draws the same dropout masks. In a training
+    loop pass `advance_rng=True`, which leaves it advanced as a forward pass does.
 
     >>> model = nn.Linear(3, 1)
     >>> grads = per_sample_grads(model, lambda m, x: m(x).sum(), torch.ones(5, 3))
     >>> grads["weight"].shape, grads.norms().tolist()
     (torch.Size([5, 1, 3]), [2.0, 2.0, 2.0, 2.0, 2.0])
     """
-    with sample_session(model, loss_fn, batch, params, chunk_size, engine) as compute:
-        return compute(batch)
+    with sample_session(model, loss_fn, batch, params, chunk_size, engine, advance_rng) as session:
+        grads = session.rows(batch)
+        seeded = grads.engine.reason.startswith(SEEDED)
+        drawn = [] if advance_rng or seeded else session.saved.random.moved()
+    warn_of_repeats("per_sample_grads", model, session.params, batch, drawn)
+    return grads
 
 
 @contextmanager
@@ -61,44 +91,89 @@ def sample_session(
     params: Names,
     chunk_size: int | None,
     engine: str,
-) -> Iterator[partial[Gradients]]:
-    """Yields a function from a batch to its rows. Random numbers run on from batch to batch."""
+    advance_rng: bool = False,
+) -> Iterator[Session]:
+    """Random numbers run on from batch to batch."""
     require_function("loss_fn", loss_fn)
     chunk_size = check_options(engine, chunk_size)
     initialise_lazy(model, lambda: loss_fn(model, private_copy(first)))
     selected = trainable(model, params)
-    with _refusing_batch_statistics(model), preserved(reach(model, loss_fn)) as saved:
-        yield partial(_rows, model, loss_fn, selected, chunk_size, engine, saved)
+    with (
+        _refusing_batch_statistics(model),
+        preserved_but_for_draws(reach(model, loss_fn), advance_rng) as saved,
+    ):
+        yield Session(model, loss_fn, selected, chunk_size, engine, saved)
 
 
-def _rows(
-    model: nn.Module,
-    loss_fn: LossFn,
-    params: Mapping[str, Tensor],
-    chunk_size: int | None,
-    engine: str,
-    saved: Saved,
-    batch: Any,
-    one_of_many: bool = False,
-) -> Gradients:
-    n = count_samples(batch)
-    random_state = RandomState(saved.found.generators) if one_of_many else saved.random
+@dataclass(frozen=True)
+class Session:
+    model: nn.Module
+    loss_fn: LossFn
+    params: Mapping[str, Tensor]
+    chunk_size: int | None
+    engine: str
+    saved: Saved
 
-    def loop() -> tuple[dict[str, Rows], Tensor]:
-        random_state.restore()
-        # For engine="vmap" one sample is enough to tell the user's errors from the engine's.
-        count = 1 if engine == "vmap" else n
-        rows, losses, connected = _loop(model, loss_fn, params, saved, batch, n, count)
-        if not (connected or one_of_many):
-            raise constant_loss()
-        return rows, losses
+    def rows(self, batch: Any, one_of_many: bool = False) -> Gradients:
+        n, saved = count_samples(batch, allow_empty=True), self.saved
+        if not n:
+            return _no_rows(self.params, self.engine)
+        random_state = saved.random
+        if one_of_many:
+            saved.rewind()
+            random_state = RandomState(saved.found.generators)
+        obstacles = known_obstacles(self.model) if self.engine == "auto" else {}
 
-    def vectorized() -> tuple[dict[str, Rows], Tensor]:
-        return VectorizedPass(model, loss_fn, params, saved).run(batch, n, chunk_size, random_state)
+        def loop() -> tuple[dict[str, Rows], Tensor]:
+            random_state.restore()
+            # For engine="vmap" one sample is enough to tell the user's errors from the engine's.
+            count = 1 if self.engine == "vmap" else n
+            rows, losses, connected = _loop(
+                self.model, self.loss_fn, self.params, saved, batch, n, count
+            )
+            if not (connected or one_of_many):
+                raise constant_loss()
+            return rows, losses
 
-    engines = {"vmap": vectorized, "loop": loop}
-    (rows, losses), ran = first_that_works(engines, engine, model, "per_sample_grads")
-    return Gradients(rows, tuple(range(n)), losses, ran, part="sample")
+        vectorized = partial(self._vectorized, batch, n, random_state, obstacles)
+        engines = {"vmap": vectorized, "loop": loop}
+        (rows, losses), ran = first_that_works(engines, self.engine, self.model, "per_sample_grads")
+        if obstacles and ran.name == "vmap":
+            remember_obstacles(self.model, obstacles)
+            ran = Engine("mixed", describe(obstacles))
+        return Gradients(rows, tuple(range(n)), losses, ran, part="sample")
+
+    def _vectorized(
+        self, batch: Any, n: int, random_state: RandomState, obstacles: Obstacles
+    ) -> tuple[dict[str, Rows], Tensor]:
+        """Each failure adds the part that was running to `obstacles`, until the rest runs."""
+        refuse_scripted(self.saved.found.modules)
+        first = None
+        while True:
+            try:
+                with watched(random_state.torch_generators()) as draws:
+                    known = self.model, self.loss_fn, self.params, self.saved, obstacles, draws
+                    return VectorizedPass(*known).run(batch, n, self.chunk_size, random_state)
+            except (LossError, TooLargeError, NeedsLoop):
+                raise
+            except (Exception, Unsupported) as error:
+                if self.engine == "vmap" or is_out_of_memory(error):
+                    raise
+                reason = str(error) if isinstance(error, Unsupported) else describe_error(error)
+                part = next_obstacle(error, self.model, obstacles)
+            first = first or reason
+            if part is None or len(obstacles) == _MAX_OBSTACLES:
+                raise Unsupported(first)
+            obstacles[part] = reason
+            self.saved.rewind()
+            random_state.restore()
+
+
+def _no_rows(params: Mapping[str, Tensor], engine: str) -> Gradients:
+    rows: dict[str, Rows] = {name: FactoredRows([], 0, p) for name, p in params.items()}
+    first = next(iter(params.values()))
+    losses = torch.zeros(0, dtype=first.dtype.to_real(), device=first.device)
+    return Gradients(rows, (), losses, Engine("loop" if engine == "loop" else "vmap"), "sample")
 
 
 def _loop(

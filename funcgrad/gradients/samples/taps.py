@@ -7,6 +7,7 @@ goes through the first handle, so the two kinds of use add up to the whole gradi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +16,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad.gradients.engine import Unsupported
-from funcgrad.gradients.rows.factors import Convolution, Kind, Lookup, Outer
-from funcgrad.pytorch.private import alias, in_forward_mode, transform_level, version
+from funcgrad.gradients.rows.factors import Convolution, Kind, Lookup, Outer, Routed, Term
+from funcgrad.gradients.samples.experts import routed_product, routes
+from funcgrad.pytorch.private import (
+    GROUPED_MM,
+    alias,
+    in_forward_mode,
+    is_transformed,
+    transform_level,
+    version,
+)
 
 
 class _Weight(NamedTuple):
@@ -24,6 +33,8 @@ class _Weight(NamedTuple):
     transposed: bool
     spare: Tensor
     """The second handle, oriented like the tensor that the user holds."""
+    expert: tuple[int, int] | None = None
+    """For one matrix of a stack: which, and of how many."""
 
 
 class Tap(NamedTuple):
@@ -32,8 +43,8 @@ class Tap(NamedTuple):
     input: Tensor
     version: int
     output: Tensor
-    factors: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-    """From the input and the output's gradient to `Term.left` and `Term.right`."""
+    factors: Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+    """From the input and the output's gradient to the tensors of a `Term`."""
 
 
 class Taps:
@@ -46,52 +57,93 @@ class Taps:
         self._alive: list[Tensor] = []
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
-        handler = _HANDLERS.get(func)
-        if handler is None or not any(id(a) in self._weights for a in (*args, *kwargs.values())):
+        """`func` must be among `TAPPED`."""
+        if self._weights.keys().isdisjoint(map(id, (*args, *kwargs.values()))):
             return None
         # A nested transform would differentiate the op again, through the second handle.
         nested = transform_level() != self._level or in_forward_mode()
         if nested or "out" in kwargs or not torch.is_grad_enabled():
             return None
-        result: Tensor | None = handler(self, func, *args, **kwargs)
+        result: Tensor | None = TAPPED[func](self, func, *args, **kwargs)
         return result
 
-    def factors(self, gradients: Sequence[Tensor | None]) -> list[tuple[Tap, Tensor, Tensor]]:
+    def factors(self, gradients: Sequence[Tensor | None]) -> list[tuple[str, Term]]:
         """The factors of each tap whose output got a gradient."""
         live = [(tap, g) for tap, g in zip(self.taps, gradients, strict=True) if g is not None]
         if any(version(tap.input) != tap.version for tap, _ in live):
             raise Unsupported("the input of a layer was overwritten after the layer had read it")
-        # Under autocast the op saw its input rounded to the output's dtype.
-        return [
-            (tap, *tap.factors(tap.input.to(g.dtype) if tap.kind != Lookup() else tap.input, g))
-            for tap, g in live
-            if g.numel()
-        ]
+        terms = []
+        for tap, gradient in live:
+            x = tap.input
+            if x.dtype != gradient.dtype and x.is_floating_point():
+                x = x.to(gradient.dtype)  # Under autocast, that is what the op saw.
+            if gradient.numel():
+                terms.append((tap.name, Term(tap.kind, *tap.factors(x, gradient))))
+        return terms
 
     def _record(self, name: str, kind: Kind, x: Tensor, out: Tensor, factors: Any) -> Tensor:
         self.taps.append(Tap(name, kind, x, version(x), out, factors))
         # The user's hooks and in-place ops act on the alias, downstream of the recorded output.
         return alias(out)
 
-    def _product(self, weight: _Weight, x: Tensor, out: Tensor, outputs_first: bool) -> Tensor:
-        def factors(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-            x, g = x.reshape(-1, x.shape[-1]), g.reshape(-1, g.shape[-1])
-            return (g, x) if outputs_first != weight.transposed else (x, g)
+    def _product(
+        self,
+        weight: _Weight,
+        x: Tensor,
+        out: Tensor,
+        outputs_first: bool,
+        route: Tensor | None = None,
+    ) -> Tensor:
+        kind: Kind = Outer()
+        if route is not None:
+            kind = Routed(len(weight.spare))
+        elif weight.expert is not None:
+            kind = Routed(weight.expert[1])
+            route = torch.full((math.prod(x.shape[:-1]),), weight.expert[0], device=x.device)
 
-        return self._record(weight.name, Outer(), x, out, factors)
+        def factors(x: Tensor, g: Tensor) -> tuple[Tensor, ...]:
+            pair = _as_matrix(x), _as_matrix(g)
+            pair = pair[::-1] if outputs_first != weight.transposed else pair
+            return pair if route is None else (*pair, route)
+
+        return self._record(weight.name, kind, x, out, factors)
 
     def _matrix(self, tensor: Any, x: Any) -> _Weight | None:
         usable = isinstance(x, Tensor) and x.layout == torch.strided and x.is_floating_point()
         return self._weights.get(id(tensor)) if usable and tensor.ndim == 2 else None
 
+    def _view(self, view: Tensor, weight: _Weight) -> Tensor:
+        self._alive.append(view)  # Or its id could come to mean another tensor.
+        self._weights[id(view)] = weight
+        return view
+
     def transpose(self, func: Any, input: Tensor, *dims: Any, **named: Any) -> Tensor | None:
-        weight = self._weights[id(input)]
-        if input.ndim != 2 or named or (dims and dims[0] % 2 == dims[1] % 2):
+        weight, ndim = self._weights[id(input)], input.ndim
+        last_two = {dim % ndim for dim in dims} == {ndim - 2, ndim - 1}
+        swaps = last_two or func == _tensor.mT.__get__ or (ndim == 2 and not dims)
+        if ndim > 3 or named or not swaps:
             return None
-        result: Tensor = func(input, *dims)
-        self._alive.append(result)  # Or its id could come to mean another tensor.
-        self._weights[id(result)] = _Weight(weight.name, not weight.transposed, weight.spare.T)
-        return result
+        flipped = weight._replace(transposed=not weight.transposed, spare=weight.spare.mT)
+        return self._view(func(input, *dims), flipped)
+
+    def expert(self, func: Any, stack: Tensor, index: Any) -> Tensor | None:
+        """One matrix of a stack of them."""
+        if isinstance(index, Tensor) and index.dtype == torch.long and not index.ndim:
+            index = index if is_transformed(index) else int(index)
+        weight = self._weights.get(id(stack))
+        if weight is None or stack.ndim != 3 or type(index) is not int:
+            return None
+        view, count = stack[index], len(stack)
+        chosen = weight._replace(spare=weight.spare[index], expert=(index % count, count))
+        return self._view(view, chosen)
+
+    def experts(self, _: Any, x: Tensor, stack: Tensor, *rest: Any, **named: Any) -> Tensor | None:
+        weight = self._weights.get(id(stack))
+        route = routes(x, stack, *rest, **named)
+        if weight is None or route is None:
+            return None
+        out = routed_product(x, weight.spare.detach(), route, anchor=weight.spare)
+        return self._product(weight, x, out, outputs_first=False, route=route)
 
     def is_weight(self, tensor: Tensor) -> bool:
         return id(tensor) in self._weights
@@ -124,7 +176,12 @@ class Taps:
         self, func: Any, input: Tensor, weight: Tensor, padding_idx: Any = None, **options: Any
     ) -> Tensor | None:
         tapped = self._weights.get(id(weight))
-        if tapped is None or tapped.transposed or options.get("scale_grad_by_freq"):
+        if (
+            tapped is None
+            or tapped.transposed
+            or tapped.expert
+            or options.get("scale_grad_by_freq")
+        ):
             return None
 
         def factors(index: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,7 +205,8 @@ class Taps:
         groups: int = 1,
     ) -> Tensor | None:
         tapped = self._weights.get(id(weight))
-        if tapped is None or tapped.transposed:
+        # Outside a transform each sample may have images of another size.
+        if tapped is None or tapped.transposed or not self._level:
             return None
         out = func(input, tapped.spare, bias, stride, padding, dilation, groups)
         kernel = tuple(weight.shape[2:])
@@ -166,14 +224,20 @@ class Taps:
         return self._record(tapped.name, kind, input, out, factors)
 
 
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
 def _each(value: Any, dims: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     return tuple(map(int, values * dims if len(values) == 1 else values))
 
 
 _tensor: Any = Tensor
-_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+TAPPED: dict[Any, Callable[..., Tensor | None]] = {
     F.linear: Taps.linear,
+    Tensor.__getitem__: Taps.expert,
+    GROUPED_MM: Taps.experts,
     F.embedding: Taps.embedding,
     **dict.fromkeys([torch.addmm, Tensor.addmm], Taps.addmm),
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], Taps.matmul),

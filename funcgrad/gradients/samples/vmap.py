@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +15,20 @@ from torch.func import vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence
 
-from funcgrad.gradients.engine import Unsupported
-from funcgrad.gradients.rows.base import Rows, smaller_form
+from funcgrad.gradients.engine import NeedsLoop, Unsupported, unsupported
+from funcgrad.gradients.rows.base import Rows, smaller_form, without_autocast
 from funcgrad.gradients.rows.collect import Collector, Samples, require_room_for_result
 from funcgrad.gradients.rows.factors import Kind, Term
+from funcgrad.gradients.samples.apart import Parts
+from funcgrad.gradients.samples.draws import Draws
+from funcgrad.gradients.samples.functions import taking_over_functions
 from funcgrad.gradients.samples.mode import Branched, OverBudget, SampleMode
+from funcgrad.gradients.samples.obstacles import Obstacles, is_part
 from funcgrad.gradients.samples.taps import Taps
-from funcgrad.gradients.stateless import StatelessLoss
-from funcgrad.gradients.stateless_mode import refuse_leaks, refuse_scripted, unsupported
+from funcgrad.gradients.stateless import Slots
+from funcgrad.gradients.stateless_mode import refuse_leaks, refuse_unseen_work, tracers
 from funcgrad.inputs.arguments import LossFn
-from funcgrad.inputs.batch import map_columns, take
+from funcgrad.inputs.batch import map_columns, take, tensors_in
 from funcgrad.inputs.losses import total_loss
 from funcgrad.pytorch.graph import leaves_of, nodes_of
 from funcgrad.pytorch.private import quiet_vmap
@@ -49,13 +54,27 @@ class _Unbatchable:
     __dict__ = __class__ = property(_refuse)
 
 
+class _Forward(NamedTuple):
+    loss: Tensor
+    handles: dict[str, Tensor]
+    mode: SampleMode
+    parts: Parts | None
+
+
 class VectorizedPass:
     def __init__(
-        self, model: nn.Module, loss_fn: LossFn, params: Mapping[str, Tensor], saved: Saved
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        params: Mapping[str, Tensor],
+        saved: Saved,
+        obstacles: Obstacles,
+        draws: Draws,
     ) -> None:
-        refuse_scripted(saved.found.modules)
-        self._loss = StatelessLoss(model, loss_fn, saved.found.held)
-        self._params, self._saved = params, saved
+        """The `obstacles` run on each sample alone."""
+        self._model, self._loss_fn = model, loss_fn
+        self._slots = Slots(model.modules(), saved.found.held)
+        self._params, self._saved, self._obstacles, self._draws = params, saved, obstacles, draws
         self._device = next(iter(params.values())).device
         self._sample_bytes = self._largest = 0
 
@@ -68,19 +87,20 @@ class VectorizedPass:
         collector = Collector(self._params, n)
         losses: dict[int, Tensor] = {}
         queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
-        with _vmap_friendly_kernels(self._saved.found.modules):
+        with _vmap_friendly_kernels(self._saved.found.modules), taking_over_functions():
             while queue:
                 samples, depth = queue.popleft()
                 if len(samples) > size:
                     cut = math.ceil(len(samples) / math.ceil(len(samples) / size))
                     queue.appendleft((samples[cut:], depth))
                     samples = samples[:cut]
-                count = len(samples)
+                count, part = len(samples), batch
                 if count < n:
                     self._saved.rewind()
+                    part = take(batch, n, samples)
                 try:
                     share = budget / count if count > 1 and not self._sample_bytes else math.inf
-                    chunk, loss = self._chunk(take(batch, n, samples), count, n, share)
+                    chunk, loss = self._chunk(part, count, n, share)
                 except Branched as branch:
                     if depth == _MAX_BRANCHINGS:
                         raise branch.where from None
@@ -96,8 +116,9 @@ class VectorizedPass:
                     size, budget = (1, budget) if over_budget else (count // 2, math.inf)
                     queue.appendleft((samples, depth))
                     continue
+                self._draws.require_undisturbed()
                 if random_state.python_moved():
-                    raise Unsupported("Python's or NumPy's random numbers would be shared")
+                    raise NeedsLoop("Python's or NumPy's random numbers would be shared")
                 collector.add(samples, chunk)
                 losses.update(zip(samples, loss.unbind(), strict=True) if count < n else ())
                 del chunk
@@ -112,58 +133,120 @@ class VectorizedPass:
             return size
         return min(size, max(_CPU_SAMPLES, _CPU_ACTIVATION // max(1, self._largest)))
 
-    def _chunk(
-        self, batch: Any, n: int, total: int, budget: float
-    ) -> tuple[dict[str, Rows], Tensor]:
+    def _transformed(
+        self,
+        batch: Any,
+        n: int,
+        handles: Mapping[str, Tensor],
+        budget: float,
+        finish: Callable[[_Forward], list[Tensor]],
+    ) -> tuple[Tensor, ...]:
+        """Run each sample's forward pass and then `finish`. Returns the losses and its tensors."""
         columns: list[Tensor] = []
         map_columns(lambda column: _gather(columns, column), batch, n)
-        handles = {name: p.detach() for name, p in self._params.items()}
-        spares = {n: p.detach() for n, p in handles.items() if p.ndim > 1 and p.is_floating_point()}
-        # Flat tuples cross the transforms fastest. A kind has two factors, and None plain rows.
-        kinds: list[tuple[str, Kind | None]] = []
+        shared = [id(tensor) for tensor in tensors_in(batch) if not tensor.ndim]
+        matrices = [name for name, p in handles.items() if p.ndim > 1 and p.is_floating_point()]
 
         def one_sample(zero: Tensor, *sample: Tensor) -> tuple[Tensor, ...]:
             results: list[Tensor] = []
 
             def differentiate(*inputs: Tensor) -> Tensor:
                 direct = dict(zip(handles, inputs, strict=False))
-                taps = Taps(direct, dict(zip(spares, inputs[len(direct) :], strict=True)))
-                table = self._loss.substitutes({id(p): direct[k] for k, p in self._params.items()})
-                mode = SampleMode(table, self._saved.found, taps, zero, budget)
+                taps = Taps(direct, dict(zip(matrices, inputs[len(direct) :], strict=True)))
+                table = self._slots.substitutes({id(p): direct[k] for k, p in self._params.items()})
+                known = table, self._saved.found, self._params, taps, self._draws
+                mode = SampleMode(*known, zero=zero, budget=budget)
                 own = map(mode.own, (tensor[None] for tensor in sample), columns)
                 alone = map_columns(
                     lambda c: next(own) if _batchable(c) else _Unbatchable(), batch, n
                 )
-                loss = total_loss(mode.run(lambda: self._loss(table, alone)))
-                if not loss.requires_grad:
-                    raise Unsupported("the loss does not depend on the selected parameters")
-                self._plan(loss, direct, mode.bytes, total, budget)
-                self._largest = mode.largest
-                for name, kind, tensors in _gradients(loss, direct, taps):
-                    kinds.append((name, kind))
-                    results.extend(tensors)
+                if shared:
+                    mode.known.update(shared)
+                parts = self._parts(mode, zero, n)
+                with self._slots.filled(table):
+                    result = mode.run(lambda: self._loss_fn(self._model, alone))
+                    mode.swapped(tensors_in(result))
+                    loss = total_loss(result)
+                    results.extend(finish(_Forward(loss, direct, mode, parts)))
                 return loss
 
-            loss = vjp(differentiate, *handles.values(), *spares.values())[0]
-            return loss, *(result.detach() for result in results)
+            loss = vjp(differentiate, *handles.values(), *(handles[k] for k in matrices))[0]
+            return loss, *results
 
         zeros = torch.zeros(n, device=self._device)
-        losses, *results = vmap(one_sample, randomness="different")(zeros, *columns)
-        refuse_leaks(losses, self._params)
+        results: tuple[Tensor, ...] = vmap(one_sample, randomness="different")(zeros, *columns)
+        return results
+
+    def _parts(self, mode: SampleMode, zero: Tensor, n: int) -> Parts | None:
+        if not self._obstacles:
+            return None
+        parts = Parts(mode, zero, n)
+        mode.apart = dict.fromkeys(self._obstacles, parts.run)
+        for module in self._model.modules():
+            if type(module) in self._obstacles and is_part(module, self._model):
+                vars(module)["forward"] = partial(parts.run_module, module, module.forward)
+        return parts
+
+    def _chunk(
+        self, batch: Any, n: int, total: int, budget: float
+    ) -> tuple[dict[str, Rows], Tensor]:
+        # Flat tuples cross the transforms fastest. This says whose each tensor is.
+        owners: list[tuple[str, Kind | None, int]] = []
         dense: dict[str, Tensor] = {}
         terms: dict[str, list[Term]] = defaultdict(list)
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            for name, kind in reversed(kinds):  # Popped, so that what is not kept is freed at once.
-                last = results.pop().detach()
-                if kind is None:
-                    dense[name] = last
+        outsiders: list[Tensor] = []
+
+        def backward(forward: _Forward) -> list[Tensor]:
+            loss, direct, mode, parts = forward
+            outsiders.extend(mode.outsiders.values())
+            if not loss.requires_grad:
+                raise Unsupported("the loss does not depend on the selected parameters")
+            mode.checkpoints.refuse_escapes(loss)
+            self._plan(loss, direct, mode.bytes, total, budget)
+            self._largest = mode.largest
+            results = []
+            for name, kind, tensors in _gradients(forward):
+                owners.append((name, kind, len(tensors)))
+                results += [tensor.detach() for tensor in tensors]
+            if parts is not None:
+                dense.update(parts.dense)
+                terms.update(parts.terms)
+            return results
+
+        handles = {name: p.detach() for name, p in self._params.items()}
+        losses, *results = self._transformed(batch, n, handles, budget, backward)
+        refuse_leaks(losses, self._params)
+        if outsiders:
+            self._trace(take(batch, n, range(1)))
+        with torch.no_grad(), without_autocast(self._device):
+            for name, kind, count in reversed(owners):
+                tensors = results[-count:]
+                del results[-count:]  # What is not kept is then freed at once.
+                if kind is not None:
+                    terms[name].append(Term(kind, *map(_owned, tensors)))
+                elif name in dense:
+                    dense[name] += tensors[0]
                 else:
-                    terms[name].append(Term(kind, _owned(results.pop()), _owned(last)))
+                    dense[name] = tensors[0].detach()
+            tensors = []
             rows = {
                 name: smaller_form(parameter, n, dense.pop(name, None), terms.pop(name, []))
                 for name, parameter in self._params.items()
             }
         return rows, losses.detach()
+
+    def _trace(self, sample: Any) -> None:
+        """Tell constants that the loss made from results that it got from another thread."""
+        if self._obstacles:
+            raise Unsupported("a tensor leaves a module without being returned")
+        traced = tracers(self._params)
+
+        def check(forward: _Forward) -> list[Tensor]:
+            refuse_unseen_work(forward.mode, traced)
+            return []
+
+        self._saved.rewind()
+        self._transformed(sample, 1, traced, math.inf, check)
 
     def _plan(
         self, loss: Tensor, handles: Mapping[str, Tensor], used: int, total: int, budget: float
@@ -180,16 +263,17 @@ class VectorizedPass:
         self._sample_bytes = used
 
 
-def _gradients(
-    loss: Tensor, direct: Mapping[str, Tensor], taps: Taps
-) -> Iterator[tuple[str, Kind | None, list[Tensor]]]:
+def _gradients(forward: _Forward) -> Iterator[tuple[str, Kind | None, Sequence[Tensor]]]:
     """Unlike `torch.func.grad`, this builds no graph of the backward pass, and forms no zeros for
-    a weight whose every use was tapped.
+    a weight whose every use was tapped. A kind comes with its factors, and None with plain rows.
     """
-    wanted = [*direct.values(), *(tap.output for tap in taps.taps)]
-    found = torch.autograd.grad(loss, wanted, allow_unused=True)
+    loss, direct, mode, parts = forward
+    outputs = [tap.output for tap in mode.taps.taps]
+    anchors = [] if parts is None else [parts.anchor]
+    found = mode.gradients([loss], [*direct.values(), *outputs, *anchors], [torch.ones_like(loss)])
     yield from ((k, None, [g]) for k, g in zip(direct, found, strict=False) if g is not None)
-    yield from ((tap.name, tap.kind, pair) for tap, *pair in taps.factors(found[len(direct) :]))
+    for name, term in mode.taps.factors(found[len(direct) :][: len(outputs)]):
+        yield name, term.kind, term.tensors
 
 
 def _batchable(column: Any) -> bool:

@@ -45,11 +45,12 @@ def own_order(loader: Iterable[Any], ranks: int) -> Any:
     sampler = _batch_sampler(loader)
     if sampler is None:
         return iter(loader)
-    if type(sampler) is not BatchSampler:  # Its batches may be of any size, for a reason.
-        return [list(map(int, batch)) for batch in sampler]
-    if ranks > 1 and isinstance(sampler.sampler, DistributedSampler):
-        return torch.arange(len(sampler.sampler.dataset))  # type: ignore[arg-type]
-    return torch.from_numpy(np.fromiter(sampler.sampler, np.int64))
+    with torch.device("cpu"):  # Samplers shuffle with a generator of the CPU.
+        if type(sampler) is not BatchSampler:  # Its batches may be of any size, for a reason.
+            return [list(map(int, batch)) for batch in sampler]
+        if ranks > 1 and isinstance(sampler.sampler, DistributedSampler):
+            return torch.arange(len(sampler.sampler.dataset))  # type: ignore[arg-type]
+        return torch.from_numpy(np.fromiter(sampler.sampler, np.int64))
 
 
 def _batch_sampler(loader: Any) -> Any:
@@ -83,7 +84,8 @@ def plan(loader: Any, order: Any, rank: int, ranks: int, gather: Gather) -> Plan
         seen: set[int] = set()
         groups = []
         for batch in itertools.chain(*orders):
-            groups.append(torch.tensor([i for i in dict.fromkeys(batch) if i not in seen]))
+            new = [i for i in dict.fromkeys(batch) if i not in seen]
+            groups.append(torch.tensor(new, device="cpu"))
             seen.update(batch)
     mine = [group for group in groups if len(group)][rank::ranks]
     sampling: dict[str, Any] = {"batch_sampler": _Batches(mine)}

@@ -18,11 +18,11 @@ from funcgrad.gradients.rows.base import mean_and_scatter
 from funcgrad.gradients.rows.dense import at_least_single
 from funcgrad.gradients.rows.moments import Moments
 from funcgrad.gradients.rows.result import Gradients, rows_of
-from funcgrad.gradients.samples.per_sample import sample_session
+from funcgrad.gradients.samples.per_sample import Session, sample_session
+from funcgrad.gradients.scan.placing import Placing
 from funcgrad.gradients.scan.plan import Gather, Plan, generators_of, own_order, plan
 from funcgrad.gradients.scan.result import Scan
 from funcgrad.inputs.arguments import LossFn, Names, trainable
-from funcgrad.inputs.batch import map_tensors
 from funcgrad.inputs.losses import constant_loss
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.report.data import FrozenMap
@@ -114,18 +114,21 @@ def scan(
     tally = _Tally()
     try:
         with local():
-            device = next(iter(trainable(model).values())).device
+            placing = Placing(next(iter(trainable(model).values())).device)
             order = own_order(loader, ranks)
         work = plan(loader, order, rank, ranks, gather)
         bar = progress_bar(work.length, "scan", "batch", progress and rank == 0)
         with local(), bar, ExitStack() as stack:
-            compute = None
+            sessions: list[Session] = []
+
+            def rows(batch: Any) -> Gradients:
+                if not sessions:
+                    opening = sample_session(model, loss_fn, batch, params, chunk_size, engine)
+                    sessions.append(stack.enter_context(opening))
+                return sessions[0].rows(batch, one_of_many=True)
+
             for batch, indices in work.batches:
-                batch = map_tensors(lambda t: t.to(device) if t.is_cpu and t.ndim else t, batch)
-                compute = compute or stack.enter_context(
-                    sample_session(model, loss_fn, batch, params, chunk_size, engine)
-                )
-                tally.add(compute(batch, one_of_many=True), indices)
+                tally.add(placing.run(rows, batch), indices)
                 bar.update()
     finally:
         random_state.restore()
@@ -172,8 +175,8 @@ def _positions(tallies: list[_Tally], dealt: bool) -> Tensor:
     if any(t.indices for t in tallies):
         return _joined(t.indices for t in tallies)
     if not dealt:
-        return torch.arange(sum(len(t.norms) for t in tallies))
+        return torch.arange(sum(len(t.norms) for t in tallies), device="cpu")
     turns = itertools.chain(*itertools.zip_longest(*(t.sizes for t in tallies), fillvalue=0))
     sizes = list(turns)
-    batches = torch.arange(sum(sizes)).split(sizes)
+    batches = torch.arange(sum(sizes), device="cpu").split(sizes)
     return torch.cat([b for rank in range(len(tallies)) for b in batches[rank :: len(tallies)]])

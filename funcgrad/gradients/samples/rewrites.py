@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad.gradients.samples.experts import grouped_mm
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.private import GROUPED_MM
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -37,6 +39,7 @@ def _instance_norm(input: Tensor, **options: Any) -> Tensor:
 
 REWRITES: dict[Any, Callable[..., Tensor]] = {
     F.one_hot: _one_hot,
+    GROUPED_MM: grouped_mm,
     F.instance_norm: _instance_norm,
     **{norm: partial(_in_one_dtype, norm) for norm in (F.layer_norm, F.group_norm, F.batch_norm)},
 }

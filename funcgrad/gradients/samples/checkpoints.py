@@ -1,0 +1,75 @@
+"""Runs checkpointed code as if it were not checkpointed, wherever that gives the same gradient.
+
+Checkpoints would save little here: the factors are the layers' inputs, and chunks bound the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad.gradients.engine import NeedsLoop, unsupported
+from funcgrad.gradients.samples.draws import Draws
+from funcgrad.pytorch.graph import nodes_of
+from funcgrad.pytorch.private import alias, next_sequence_number, only_caches, sequence_number
+
+
+class Checkpoints:
+    def __init__(self, draws: Draws) -> None:
+        self._draws = draws
+        self._regions: list[tuple[int, int, int]] = []
+        """By sequence number: where a reentrant checkpoint's nodes start, its exits, its end."""
+
+    @contextmanager
+    def _repeatable(self, preserve_rng_state: bool) -> Iterator[None]:
+        count, explicit = self._draws.count, self._draws.explicit
+        yield
+        forgotten = self._draws.count > count and not preserve_rng_state
+        if forgotten or self._draws.explicit > explicit:
+            what = "a checkpoint draws other random numbers when it runs again"
+            raise unsupported(what, NeedsLoop)
+
+    def around(self, _: Any, preserve: bool, context_fn: Any, *_rest: Any) -> Iterator[None]:
+        """Stands for the generator that brackets a non-reentrant checkpoint."""
+        context = context_fn()[0]
+        with self._repeatable(preserve), nullcontext() if only_caches(context) else context:
+            yield
+
+    def reentrant(self, function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+        connected = any(isinstance(a, Tensor) and a.requires_grad for a in args)
+        start = next_sequence_number()
+        with self._repeatable(preserve):
+            result = function(*args)
+        exits = next_sequence_number()
+
+        def leave(output: Any) -> Any:
+            if not (isinstance(output, Tensor) and output.requires_grad):
+                return output
+            if not connected:
+                what = "no input of a reentrant checkpoint depends on a selected parameter"
+                raise unsupported(what, NeedsLoop)
+            return alias(output)
+
+        if not torch.is_grad_enabled():
+            return result
+        result = tuple(map(leave, result)) if isinstance(result, tuple) else leave(result)
+        self._regions.append((start, exits, next_sequence_number()))
+        return result
+
+    def refuse_escapes(self, *outputs: Tensor) -> None:
+        """A reentrant checkpoint gives no gradient to a tensor that it hands out on the side."""
+        if not self._regions:
+            return
+        edges = [(next_sequence_number(), t.grad_fn) for t in outputs]
+        for node in nodes_of(*outputs):
+            edges += [(sequence_number(node), child) for child, _ in node.next_functions]
+        inner = {}
+        for start, exits, end in reversed(self._regions):  # A nested one ends first.
+            inner.update(dict.fromkeys(range(start, exits), end))
+        for user, child in edges:
+            if child is not None and user >= inner.get(sequence_number(child), user + 1):
+                raise NeedsLoop("a tensor leaves a reentrant checkpoint without being returned")

@@ -1,0 +1,94 @@
+"""Notices random numbers that the loss seeds itself.
+
+`vmap` gives each sample other numbers. That is right for a generator that runs on from sample to
+sample, and wrong for one that the loss makes, seeds or puts back: then all get the same numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from funcgrad.gradients.engine import NeedsLoop, unsupported
+from funcgrad.pytorch.private import SPARE_GENERATOR_BYTE, is_custom_op
+from funcgrad.state.randomness import state_bytes
+
+SEEDED = "the loss seeds or restores its own random numbers"
+
+
+@lru_cache(maxsize=4096)
+def may_draw(func: Any) -> bool:
+    if isinstance(func, FunctionType) or is_custom_op(func):
+        return True
+    op = getattr(torch.ops.aten, getattr(func, "__name__", "").partition(".")[0], None)
+    overloads = op.overloads() if hasattr(op, "overloads") else []
+    return any(torch.Tag.nondeterministic_seeded in getattr(op, name).tags for name in overloads)
+
+
+class Draws:
+    """Follows PyTorch's generators. Between two draws, nothing else may move them."""
+
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._generators = generators
+        self._expected = self._states()
+        self.count = 0
+        self.explicit = 0
+        """How many of the draws named their generator."""
+
+    def _states(self) -> list[bytes]:
+        return [state_bytes(generator.get_state()) for generator in self._generators]
+
+    def watch(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        for value in (*args, *kwargs.values()):
+            if type(value) is torch.Generator:
+                if not (_is_marked(value) and any(value is g for g in self._generators)):
+                    raise unsupported(SEEDED, NeedsLoop)
+                self.explicit += 1
+        before = self._states()
+        result = func(*args, **kwargs)
+        after = self._states()
+        if after != before:
+            if before != self._expected:
+                raise unsupported(SEEDED, NeedsLoop)
+            self._expected = after
+            self.count += 1
+        return result
+
+    def require_undisturbed(self) -> None:
+        if self.count and self._states() != self._expected:
+            raise NeedsLoop(SEEDED)
+
+
+@contextmanager
+def watched(generators: Sequence[Any]) -> Iterator[Draws]:
+    """The loss might seed a generator to the very state that it is in, which would not show.
+
+    So each state gets a mark that changes none of its numbers.
+    """
+    marks = [(g, _flip(g)) for g in generators if _is_marked(g)]
+    try:
+        yield Draws(generators)
+    finally:
+        for generator, word in marks:
+            if _first_word(state_bytes(generator.get_state())) == word:
+                _flip(generator)
+
+
+def _is_marked(generator: Any) -> bool:
+    return isinstance(generator, torch.Generator) and generator.device.type == "cpu"
+
+
+def _flip(generator: torch.Generator) -> bytes:
+    state = bytearray(state_bytes(generator.get_state()))
+    state[SPARE_GENERATOR_BYTE] ^= 1
+    generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
+    return _first_word(bytes(state))
+
+
+def _first_word(state: bytes) -> bytes:
+    return state[SPARE_GENERATOR_BYTE : SPARE_GENERATOR_BYTE + 8]
