@@ -23,6 +23,8 @@ test-downloads: $(VENV)/.test
 
 bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.speed
+	.venv-bench/bin/python -m benchmarks.small_steps
+	.venv-bench/bin/python -m benchmarks.fine_tuning
 	.venv-bench/bin/python -m benchmarks.sums
 	.venv-bench/bin/python -m benchmarks.scaling
 

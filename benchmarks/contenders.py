@@ -9,6 +9,8 @@ from torch.func import functional_call, grad, jacrev, vmap
 import funcgrad
 from benchmarks.workloads import eight_losses, total_loss
 
+MAX_NORM = 1.0
+
 
 def stacked(model, losses, count):
     params = list(model.parameters())
@@ -67,6 +69,30 @@ def opacus_ghost(model, batch):
         norms = wrapped.get_norm_sample()
         wrapped.zero_grad(set_to_none=True)
         return norms
+
+    return run
+
+
+def opacus_ghost_sum(model, batch):
+    """Opacus's two backward passes, without the noise that its optimizer adds."""
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+    from opacus.optimizers import DPOptimizerFastGradientClipping
+    from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
+
+    options = {"max_grad_norm": MAX_NORM, "loss_reduction": "sum"}
+    wrapped = GradSampleModuleFastGradientClipping(copy.deepcopy(model), **options)
+    sgd = torch.optim.SGD(wrapped.parameters(), lr=0)
+    optimizer = DPOptimizerFastGradientClipping(
+        sgd, noise_multiplier=0, expected_batch_size=len(batch[0]), **options
+    )
+    summed = torch.nn.CrossEntropyLoss(reduction="sum")
+    criterion = DPLossFastGradientClipping(wrapped, optimizer, summed, "sum")
+
+    def run():
+        criterion(wrapped(batch[0]), batch[1]).backward()
+        sums = [p.grad for p in wrapped.parameters()]
+        optimizer.zero_grad(set_to_none=True)
+        return sums
 
     return run
 
@@ -134,6 +160,10 @@ JOBS = {
         "funcgrad, reused memory": ours_reusing,
     },
     "Norms": {"Opacus ghost clipping": opacus_ghost, "funcgrad": ours(funcgrad.Gradients.norms)},
+    "Clipped sum": {
+        "Opacus ghost clipping": opacus_ghost_sum,
+        "funcgrad": ours(lambda grads: list(grads.clipped_sum(MAX_NORM).values())),
+    },
     "Gram matrix": {"TorchJD autogram": torchjd_gram, "funcgrad": ours(funcgrad.Gradients.gram)},
     "Eight losses": {
         "loop": loss_loop,

@@ -9,17 +9,22 @@ from functools import partial
 import torch
 from tabulate import tabulate
 
-from benchmarks.contenders import JOBS, loss_loop, sample_loop
-from benchmarks.timing import best_times, peak_bytes
+from benchmarks.contenders import JOBS, MAX_NORM, loss_loop, sample_loop
+from benchmarks.timing import best_times, peak_bytes, times_after_a_pause
 from benchmarks.workloads import WORKLOADS, plain_pass
+
+PAUSED, ALONE = "All rows after a pause of 3 s", ("vmap(grad)", "funcgrad, new memory")
 
 
 def references(model, batch):
     rows = sample_loop(model, batch)()
     gram = sum(r.flatten(1).double() @ r.flatten(1).double().T for r in rows)
+    norms = gram.diagonal().sqrt()
+    scales = (MAX_NORM / norms).clamp(max=1).float()
     return {
         "All rows": rows,
-        "Norms": gram.diagonal().sqrt(),
+        "Norms": norms,
+        "Clipped sum": [torch.tensordot(scales, r, 1) for r in rows],
         "Gram matrix": gram,
         "Eight losses": loss_loop(model, batch)(),
     }
@@ -57,6 +62,10 @@ def measure(workload, jobs, repeats):
         times = best_times({"plain": plain, **ready}, repeats)
         for method, run in ready.items():
             results[job, method] = times[method] / times["plain"], peak_bytes(run)
+        if job == "All rows":
+            alone = {method: ready[method] for method in ALONE}
+            for method, spent in times_after_a_pause(alone, 3).items():
+                results[PAUSED, method] = spent / times["plain"], results[job, method][1]
     rows = expected["All rows"]
     times = best_times({"plain": plain, "zero": lambda: [r.zero_() for r in rows]}, repeats)
     results["Only zeroing the rows", ""] = f"{times['zero'] / times['plain']:.2f}"
@@ -66,32 +75,26 @@ def measure(workload, jobs, repeats):
     return results
 
 
-def comparisons(results, jobs):
+def comparisons(results):
     """For each of funcgrad's entries, how many times as fast it is as the fastest peer."""
-    for job in jobs:
-        for ours in (method for method in JOBS[job] if method.startswith("funcgrad")):
-            passes = [r[job, ours][0] for r in results.values()]
-            peers = [
-                min(
-                    (
-                        r[job, m][0]
-                        for m in JOBS[job]
-                        if "funcgrad" not in m and isinstance(r[job, m], tuple)
-                    ),
-                    default=None,
-                )
-                for r in results.values()
-            ]
-            gains = [peer / own for peer, own in zip(peers, passes, strict=True) if peer]
-            summary = [statistics.geometric_mean(gains), min(gains)] if gains else [None, None]
-            yield [job, ours, statistics.geometric_mean(passes), *summary]
+    keys = list(next(iter(results.values())))
+    for job, ours in (key for key in keys if key[1].startswith("funcgrad")):
+        peers = [key for key in keys if key[0] == job and not key[1].startswith("funcgrad")]
+        passes, gains = [], []
+        for result in results.values():
+            passes.append(result[job, ours][0])
+            times = [result[peer][0] for peer in peers if isinstance(result[peer], tuple)]
+            if times:
+                gains.append(min(times) / passes[-1])
+        summary = [statistics.geometric_mean(gains), min(gains)] if gains else [None, None]
+        yield [job, ours, statistics.geometric_mean(passes), *summary]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     results = {name: measure(name, options.jobs, options.repeats) for name in options.workloads}
@@ -106,7 +109,7 @@ def main():
     rows = [[*key, *(cell(r[key]) for r in results.values())] for key in keys]
     print(tabulate(rows, ["Job", "Method", *results], "github"), end="\n\n")
     headers = ["Geometric mean", "", "Plain passes", "Speed over the fastest peer", "At worst"]
-    print(tabulate(comparisons(results, options.jobs), headers, "github", floatfmt=".2f"))
+    print(tabulate(comparisons(results), headers, "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,22 @@ import ctypes
 import gc
 import itertools
 import math
+import os
+import statistics
 import time
 from pathlib import Path
+
+
+# On a busy machine, set this and OMP_NUM_THREADS=1: only the process's own time then counts.
+clock = time.process_time if os.environ.get("BENCH_CPU_TIME") else time.perf_counter
+
+
+def timed(run):
+    start = clock()
+    result = run()
+    spent = clock() - start
+    del result
+    return spent
 
 
 def best_times(contenders, repeats):
@@ -13,16 +27,22 @@ def best_times(contenders, repeats):
     times = dict.fromkeys(contenders, math.inf)
     for _ in range(repeats):
         for name, run in contenders.items():
-            turn = time.perf_counter()
+            turn = clock()
             for call in itertools.count():
-                spent = time.perf_counter() - turn
-                if spent > (0.25 if call >= 3 else 4):
+                if clock() - turn > (0.25 if call >= 3 else 2.5):
                     break
-                start = time.perf_counter()
-                result = run()
-                times[name] = min(times[name], time.perf_counter() - start)
-                del result
+                times[name] = min(times[name], timed(run))
     return times
+
+
+def times_after_a_pause(contenders, repeats, pause=3.0):
+    """The median time of a call that comes alone, when the system has taken free memory back."""
+    times = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, run in contenders.items():
+            time.sleep(pause)
+            times[name].append(timed(run))
+    return {name: statistics.median(spent) for name, spent in times.items()}
 
 
 def _status(field):

@@ -27,7 +27,7 @@ def flat(rows):
 
 
 def assert_rows(grads, expected, unit=2.0**-53):
-    """Rows, norms, Gram matrix and weighted sum, to 2^10 roundings of the largest entry."""
+    """Rows, norms, inner products and weighted sum, to 2^10 roundings of the largest entry."""
     assert list(grads) == list(expected)
     matrix = flat(expected)
     slack = min(2**10 * unit, 8 * unit**0.75)  # 2^10 roundings would leave bfloat16 no digit.
@@ -40,6 +40,7 @@ def assert_rows(grads, expected, unit=2.0**-53):
     norms = matrix.norm(dim=1)
     close(grads.norms().double(), norms, norms.max())
     close(grads.gram().double(), matrix @ matrix.T, norms.max() ** 2)
+    close(grads.dot(grads).double(), matrix @ matrix.T, norms.max() ** 2)
     weights = torch.linspace(-1, 2, len(matrix), dtype=torch.float64)
     total = flat({name: g[None] for name, g in grads.sum(weights=weights).items()})[0]
     close(total, weights @ matrix, matrix.abs().max() * weights.abs().sum())

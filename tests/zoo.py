@@ -1,9 +1,11 @@
 """Small models chosen to be awkward, with the engine that each should get."""
 
 import random
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -363,12 +365,118 @@ class NewProduct(torch.autograd.Function):
         return g @ w, 2 * g.T @ x
 
 
-add_pair("old_function", lambda m, x: m.b(Cube.apply(m.a(x))), "loop", "batched")
-add_pair("once_differentiable", lambda m, x: m.b(OnceCube.apply(m.a(x))), "loop", "batched")
-add_pair("numpy_backward", lambda m, x: m.b(NumpyCube.apply(m.a(x))), "loop", "loop")
+add_pair("old_function", lambda m, x: m.b(Cube.apply(m.a(x))), "vmap", "batched")
+add_pair("once_differentiable", lambda m, x: m.b(OnceCube.apply(m.a(x))), "vmap", "batched")
+add_pair("numpy_backward", lambda m, x: m.b(NumpyCube.apply(m.a(x))), "mixed", "loop")
 add_pair("new_function", lambda m, x: NewProduct.apply(m.a(x), m.b.weight))
-add_pair("checkpoint", lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "loop", "batched")
-add_pair("reentrant", lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "loop", "loop")
+add_pair("checkpoint", lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=False), "vmap", "batched")
+add_pair("reentrant", lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True), "vmap", "loop")
+
+
+class Kernel(torch.autograd.Function):
+    """As a fused kernel does, it reads its arguments' memory. One of them is a weight."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return torch.from_numpy(np.sin(x.detach().numpy() * w.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, g):
+        x, w = ctx.saved_tensors
+        return g * (x * w).cos() * w, (g * (x * w).cos() * x).sum(0)
+
+
+class Normalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / (1 + g.norm())
+
+
+class Recomputed(torch.autograd.Function):
+    """A reentrant checkpoint under another name."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer = layer
+        ctx.save_for_backward(x)
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.layer(x).backward(g)
+        return None, x.grad
+
+
+class WritesGrad(torch.autograd.Function):
+    """It adds its weight's gradient to `.grad` itself, as fused accumulation does."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.x, ctx.w = x.detach(), w
+        return x @ w
+
+    @staticmethod
+    def backward(ctx, g):
+        ctx.w.grad = ctx.x.T @ g + (0 if ctx.w.grad is None else ctx.w.grad)
+        return g @ ctx.w.T, None
+
+
+@torch.library.custom_op("zoo::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.detach().numpy() ** 2)
+
+
+square.register_autograd(
+    lambda ctx, g: 2 * g * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+cube = Cube.apply
+
+
+def nested_checkpoints(m, x):
+    def inner(h):
+        return checkpoint(m.b, h.tanh(), use_reentrant=True), h
+
+    return torch.mul(*checkpoint(inner, m.a(x), use_reentrant=True))
+
+
+def side_exit(m, x):
+    kept = []
+
+    def layer(h):
+        kept.append(m.b(h))
+        return kept[-1].tanh()
+
+    return checkpoint(layer, m.a(x), use_reentrant=True) + kept[0]
+
+
+add_pair("bound_apply", lambda m, x: m.b(cube(m.a(x))), "vmap", "batched")
+add_pair("kernel", lambda m, x: Kernel.apply(m.a(x), m.b.bias), "mixed", "loop")
+add_pair("custom_op", lambda m, x: m.b(square(m.a(x))), "mixed", "batched")
+add_pair("not_linear", lambda m, x: m.b(Normalised.apply(m.a(x))), "vmap", "batched")
+add_pair("hidden_weight", lambda m, x: m.b(Recomputed.apply(m.b, m.a(x))), "loop", "loop")
+add_pair("writes_grad", lambda m, x: m.b(WritesGrad.apply(m.a(x), m.b.weight)), "loop", "loop")
+add_pair("nested_checkpoints", nested_checkpoints, "vmap", "loop")
+add_pair("side_exit", side_exit, "loop", "loop")
+add_pair(
+    "checkpoint_of_data",
+    lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=True)),
+    "loop",
+    "batched",
+)
+add_pair(
+    "input_requires_grad",
+    lambda m, x: checkpoint(chain, m, x.clone().requires_grad_(), use_reentrant=True),
+    "vmap",
+    "loop",
+)
 
 
 @animal("loop", "batched")
@@ -428,6 +536,100 @@ for p in (1.0, 2.0, 3.0):
         normal(3),
         per_loss="batched",
     )
+
+
+# Mixtures of experts, and other modules that vmap cannot run.
+class Experts(nn.Module):
+    def __init__(self, width, stacked):
+        super().__init__()
+        self.gate = nn.Linear(width, 4)
+        layers = [nn.Linear(width, width) for _ in range(4)]
+        self.experts = weight(4, width, width) if stacked else nn.ModuleList(layers)
+
+    def forward(self, x):
+        tokens = x.reshape(-1, x.shape[-1])
+        shares, chosen = self.gate(tokens).softmax(1).topk(2)
+        self.balance = shares.reshape(len(x), -1).square().mean(1)
+        out = torch.zeros_like(tokens)
+        for number in chosen.unique():
+            rows, ranks = torch.where(chosen == number)
+            expert = self.experts[number]
+            h = expert(tokens[rows]) if callable(expert) else F.linear(tokens[rows], expert)
+            out.index_add_(0, rows, h.tanh() * shares[rows, ranks, None])
+        return out.view_as(x)
+
+
+def routed(m, x):
+    return m.b(m.moe(m.moe(m.a(x)))) + m.moe.balance[:, None, None]
+
+
+for name, stacked in {"experts": False, "stacked_experts": True}.items():
+    ZOO[name] = Animal(
+        lambda s=stacked: (pair(routed, 40, moe=Experts(40, s))[0], torch.randn(N, 2, 40)), "mixed"
+    )
+
+
+class Scaled(nn.Linear):
+    def __init__(self, keep):
+        super().__init__(12, 12)
+        self.keep, self.log = keep, []
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x, notes):
+        self.keep(self, x.abs().max().item(), notes)
+        return super().forward(x)
+
+
+def noted(m, x):
+    notes = []
+    h = m.c(m.a(x), notes)
+    return m.b(h) * sum([*notes, *m.c.log[-1:], m.c.seen, getattr(m.c, "last", 1)])
+
+
+for name, (keep, engine) in {
+    "item_in_a_module": (lambda *_: None, "mixed"),
+    "number_in_an_attribute": (lambda m, size, _: setattr(m, "last", size), "loop"),
+    "number_in_a_list": (lambda m, size, _: m.log.append(size), "loop"),
+    "number_in_an_argument": (lambda m, size, notes: notes.append(size), "loop"),
+    "number_in_a_buffer": (lambda m, size, _: m.seen.fill_(size), "loop"),
+}.items():
+    ZOO[name] = Animal(lambda keep=keep: pair(noted, c=Scaled(keep)), engine)
+
+
+# Work that a transform does not see.
+def in_thread(function, *args):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function(*args)))
+    thread.start()
+    thread.join()
+    return sum(results)
+
+
+add_pair("thread_layer", lambda m, x: m.b(x) + in_thread(m.a, x), "loop", "batched")
+add_pair("thread_weight", lambda m, x: m.b(x @ in_thread(m.a.weight.tanh)), "loop", "batched")
+add_pair("thread_activation", lambda m, x: m.b(x + in_thread(m.a(x).tanh)), "loop", "batched")
+add_pair("numpy_constant", lambda m, x: chain(m, x) * torch.from_numpy(np.arange(12.0)))
+
+
+def own_generator(m, x):
+    return chain(m, x) * torch.randn(12, generator=torch.Generator().manual_seed(3))
+
+
+def seeded_in_a_fork(m, x):
+    with torch.random.fork_rng():
+        torch.manual_seed(3)
+        return chain(m, x) * torch.randn(12)
+
+
+def seeded_in_backward(m, x):
+    h = m.a(x)
+    h.register_hook(lambda g: g * torch.rand(12, generator=torch.Generator().manual_seed(3)))
+    return m.b(h)
+
+
+add_pair("own_generator", own_generator, "loop")
+add_pair("seeded_in_a_fork", seeded_in_a_fork, "loop")
+add_pair("seeded_in_backward", seeded_in_backward, "loop", "loop")
 
 
 def with_autocast(forward):

@@ -15,7 +15,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from funcgrad.gradients.losses.backward_pass import reentrant_function
+from funcgrad.gradients.losses.backward_pass import hiding_function
 from funcgrad.gradients.ordinary import ordinary_runs
 from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
 from funcgrad.inputs.batch import private_copy, require_samples
@@ -25,6 +25,7 @@ from funcgrad.pytorch.private import custom_function
 from funcgrad.pytorch.source import Locator, Place
 from funcgrad.report.html import blocks_html
 from funcgrad.report.tables import Table, blocks_text, figure
+from funcgrad.state.interrupts import interruptible
 from funcgrad.state.lazy import initialise_lazy
 from funcgrad.state.memory import widest
 from funcgrad.state.preserve import eager, patched, preserved
@@ -112,6 +113,7 @@ def _without_checkpoint(function: Any, _: bool, *args: Any) -> Any:
         return function(*args)
 
 
+@interruptible
 def parameter_uses(model: nn.Module, loss_fn: LossFn, batch: Any, *, params: Names = None) -> Uses:
     """Where each parameter is used in the graph of the total loss, and each use's gradient.
 
@@ -145,10 +147,13 @@ def _parts(loss: Tensor, params: Mapping[str, Tensor], locator: Locator) -> dict
     names = {id(p): name for name, p in params.items()}
     parts: dict[str, _Parts] = defaultdict(dict)
     nodes = nodes_of(loss)
-    if hiding := reentrant_function(nodes, []):
+    if hiding := hiding_function(nodes, params.values()):
         raise ValueError(
             f"loss_fn runs {hiding}, which hides the uses inside it. Switch that checkpointing off."
         )
+
+    for parameter in params.values():
+        parameter.grad = None  # The forward pass may have called backward.
 
     def collect(node: Node, edges: dict[int, str], grads: Any, _: Any) -> None:
         # One call may make many nodes. A Function's node is a call of its own.
@@ -165,6 +170,12 @@ def _parts(loss: Tensor, params: Mapping[str, Tensor], locator: Locator) -> dict
             if edges := {i: names[id(leaf)] for i, leaf in enumerate(leaves) if id(leaf) in names}:
                 hooks.enter_context(node.register_hook(partial(collect, node, edges)))
         torch.autograd.grad(loss, list(params.values()), allow_unused=True, retain_graph=True)
+    for name, parameter in params.items():
+        if parameter.grad is not None:
+            raise ValueError(
+                f"loss_fn writes to the .grad of {name!r} itself, which hides that use. Let its "
+                "autograd.Function return the gradient."
+            )
     return parts
 
 

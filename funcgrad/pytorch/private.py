@@ -199,9 +199,11 @@ def innermost_function_mode_off() -> Iterator[None]:
         yield
 
 
-def drop_dispatch_mode(*_: Any) -> None:
-    """Switch the innermost dispatch mode off until the running autograd node has ended."""
-    _C._pop_torch_dispatch_stack(None)
+def drop_dispatch_mode(mode: TorchDispatchMode, *_: Any) -> None:
+    """Switch `mode` off, if it is the innermost, until the running autograd node has ended."""
+    depth = _C._len_torch_dispatch_stack()
+    if depth and _C._get_dispatch_stack_at(depth - 1) is mode:
+        _C._pop_torch_dispatch_stack(None)
 
 
 def called_by_autograd_engine(frame: FrameType | None) -> bool:

@@ -49,9 +49,11 @@ class Snapshot:
                     self._empty.append(value)
 
     def changed(self) -> bool:
-        """Whether any container holds other objects now, be they only numbers."""
+        """Whether any container or variable holds other objects now, be they only numbers."""
         pairs = (*self._filled, *self._others)
-        return any(self._empty) or not all(_same(_content(now), then) for now, then in pairs)
+        if any(self._empty) or not all(_same(_content(now), then) for now, then in pairs):
+            return True
+        return any(value_of(owner, name) is not then for owner, name, then in self._variables)
 
     def restore(self) -> None:
         for table, tensor, hooks in self._hooks:

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import funcgrad
-from funcgrad.gradients import dense_rows, factored_rows
+from funcgrad.gradients.rows import dense as dense_rows
+from funcgrad.gradients.rows import factored as factored_rows
 from funcgrad.gradients.rows.result import rows_of
 from tests.oracle import assert_rows, backward_rows, flat
 from tests.zoo import Net

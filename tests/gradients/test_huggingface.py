@@ -26,6 +26,27 @@ def lora():
     return peft.get_peft_model(llama(), config)
 
 
+def checkpointed(reentrant):
+    model = llama().train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def bloom():
+    return hf.BloomForCausalLM(hf.BloomConfig(vocab_size=50, hidden_size=16, n_layer=2, n_head=2))
+
+
+def mixtral(experts=None, **options):
+    sizes = {"intermediate_size": 24, "num_key_value_heads": 1, "num_local_experts": 4}
+    config = hf.MixtralConfig(**SMALL, **sizes, **options, experts_implementation=experts)
+    return hf.MixtralForCausalLM(config)
+
+
+def mixtral_lora():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    return peft.get_peft_model(mixtral(), config)
+
+
 def encoding(lengths, left=False):
     ids = torch.randint(1, 50, (len(lengths), 6))
     mask = (torch.arange(6) < torch.tensor(lengths)[:, None]).long()
@@ -51,6 +72,30 @@ def test_per_sample_is_vectorized(build, lengths, left):
         grads = funcgrad.per_sample_grads(model, loss_fn, batch)
     assert grads.engine == "vmap"
     samples = [{key: t[i : i + 1] for key, t in batch.items()} for i in range(len(lengths))]
+    expected = backward_rows(model, [lambda s=s: loss_fn(model, s) for s in samples])
+    assert_rows(grads, expected, unit=2.0**-24)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.parametrize(
+    ("build", "engine"),
+    [
+        (lambda: checkpointed(True), "vmap"),
+        (lambda: checkpointed(False), "vmap"),
+        (bloom, "vmap"),
+        (mixtral, "vmap"),
+        (mixtral_lora, "vmap"),
+        (lambda: mixtral(output_router_logits=True), "vmap"),
+        (lambda: mixtral("eager"), "mixed"),
+    ],
+)
+def test_models_that_people_fine_tune(build, engine, chunk_size):
+    model, batch = build(), encoding([3, 6, 4, 6, 2])
+    with unchanged(model, *batch.values()):
+        grads = funcgrad.per_sample_grads(model, loss_fn, batch, chunk_size=chunk_size)
+    assert grads.engine.name == engine, grads.engine
+    samples = [{key: t[i : i + 1] for key, t in batch.items()} for i in range(5)]
     expected = backward_rows(model, [lambda s=s: loss_fn(model, s) for s in samples])
     assert_rows(grads, expected, unit=2.0**-24)
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import funcgrad
-from funcgrad.gradients import sample_vmap
+from funcgrad.gradients.samples import vmap as sample_vmap
 from funcgrad.state import memory
 from tests.oracle import assert_rows, backward_rows, unchanged
 
@@ -262,7 +262,6 @@ def test_the_table_shows_conflicts_and_keeps_names_as_text(model, x):
         ({"loss_fn": lambda m, x: {}}, "no losses"),
         ({"loss_fn": lambda m, x: m(x)}, "has shape"),
         ({"loss_fn": None}, "loss_fn is a NoneType"),
-        ({"batch": torch.zeros(0, 12).double()}, "batch is empty"),
         ({"model": nn.Linear(12, 1).requires_grad_(False)}, "no trainable parameter"),
         ({"model": len}, "model must be a torch.nn.Module"),
         ({"params": "0.wieght"}, "'0.wieght'.*nearest names are '0.weight'"),
@@ -273,6 +272,11 @@ def test_the_table_shows_conflicts_and_keeps_names_as_text(model, x):
 def test_bad_input(function, model, x, change, words):
     with unchanged(model), pytest.raises((TypeError, ValueError), match=words):
         function(**{"model": model, "loss_fn": loss_fn, "batch": x, **change})
+
+
+def test_losses_need_a_sample(model):
+    with pytest.raises(ValueError, match="batch is empty"):
+        funcgrad.per_loss_grads(model, loss_fn, torch.zeros(0, 12).double())
 
 
 def test_tensors_of_unequal_length(model, x):

@@ -7,6 +7,9 @@ from tests.oracle import backward_rows, unchanged
 from tests.zoo import ZOO, Net, chain, pair, with_autocast
 
 
+HIDING = ["hidden_weight", "writes_grad"]
+
+
 def test_a_cell_called_seven_times():
     def forward(m, x):
         state = None
@@ -35,13 +38,22 @@ def test_each_use_gets_its_own_gradient():
     assert found == [("", [[1, 1]], 0.25), (None, [[3, 3]], 0.75)]
 
 
+@pytest.mark.parametrize("name", HIDING)
+def test_a_function_that_hides_a_use_is_refused(name):
+    model, x = ZOO[name].build()
+    with unchanged(model, x), pytest.raises(ValueError, match="hides"):
+        funcgrad.parameter_uses(model, lambda m, x: m(x).sum(), x)
+
+
 def test_autocast_does_not_merge_uses():
     model, x = pair(with_autocast(lambda m, x: chain(m, m.a(x))))
     assert len(funcgrad.parameter_uses(model, lambda m, x: m(x).sum(), x)["a.weight"]) == 2
 
 
-@pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit)")
-@pytest.mark.parametrize("name", sorted(set(ZOO) - {"parameter_hook", "python_random"}))
+@pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit|None of the inputs)")
+@pytest.mark.parametrize(
+    "name", sorted(set(ZOO) - {"parameter_hook", "python_random", "side_exit", *HIDING})
+)
 def test_uses_add_up_to_the_joint_gradient(name):
     model, x = ZOO[name].build()
     with unchanged(model, x):

@@ -8,7 +8,7 @@ import funcgrad
 from tests.oracle import assert_rows, backward_rows, unchanged
 from tests.zoo import ZOO, N
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit|None of the inputs)")
 
 
 def losses(model, x):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -15,20 +15,26 @@ from funcgrad.pytorch.private import accumulate_hooks, custom_function
 from funcgrad.state.reach import reach
 
 
-def reentrant_function(nodes: Iterable[Node], params: Iterable[Tensor]) -> str | None:
-    """The name of a function that may run a backward pass of its own, as checkpoints do.
+def hiding_function(nodes: Iterable[Node], params: Iterable[Tensor]) -> str | None:
+    """The name of a function that runs a backward pass of its own, as checkpoints do.
 
     `autograd.grad` raises on those, or silently misses the parameters that they hide.
     """
-    nodes = list(nodes)
-    custom = {node: kind.__name__ for node in nodes if (kind := custom_function(node))}
-    if not custom:
-        return None
     selected = set(map(id, params))
-    for node, name in custom.items():
-        if "checkpoint" in name.lower() or _hidden_by(node) & selected:
-            return name
-    return None if selected <= leaves_of(nodes).keys() else next(iter(custom.values()))
+    for node in nodes:
+        kind = custom_function(node)
+        if kind and ("checkpoint" in kind.__name__.lower() or _hidden_by(node) & selected):
+            return kind.__name__
+    return None
+
+
+def reentrant_function(nodes: Sequence[Node], params: Collection[Tensor]) -> str | None:
+    """The same, or any function at all if a parameter is missing from the graph."""
+    kinds = [kind for kind in map(custom_function, nodes) if kind]
+    if not kinds:
+        return None
+    missing = set(map(id, params)) - leaves_of(nodes).keys()
+    return hiding_function(nodes, params) or (kinds[0].__name__ if missing else None)
 
 
 def _hidden_by(node: Node) -> set[int]:

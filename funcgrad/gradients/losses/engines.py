@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.func import vjp
 
-from funcgrad.gradients.engine import Unsupported
+from funcgrad.gradients.engine import NeedsLoop, Unsupported
 from funcgrad.gradients.losses.backward_pass import (
     gradient_of,
     grads_parked,
@@ -81,9 +81,8 @@ def stateless_rows(
         values = vjp(forward, traced)[0]
         refuse_leaks(values, params)
         ((losses, nodes, used),) = seen
-        if any(map(custom_function, nodes)) and len(used) < len(params):
-            raise Unsupported("an autograd.Function may hide a parameter")
-        rows = Pullback(losses, nodes, used, params).rows(chunk_size)
+        with _refusing_grad_writes(nodes, [*params.values(), *used.values()], found.tensors):
+            rows = Pullback(losses, nodes, used, params).rows(chunk_size)
     return rows, losses.labels, values.detach()
 
 
@@ -106,15 +105,23 @@ def batched_rows(
     few = losses.independent and len(losses.terms) <= _FEW
     if (few and chunk_size is None) or "CompiledFunction" in functions:
         chunk_size = 1
-    with ExitStack() as stack:
-        if functions:
-            stack.enter_context(grads_parked([*params.values(), *others]))
-        if chunk_size != 1:
-            stack.enter_context(eager())
+    stance = nullcontext() if chunk_size == 1 else eager()
+    with stance, _refusing_grad_writes(nodes, params.values(), others):
         rows = Pullback(losses, nodes, used, params, shield).rows(chunk_size, looping_ops=True)
-        if functions and any(p.grad is not None for p in params.values()):
-            raise Unsupported("an autograd.Function writes to .grad itself")
     return rows, losses.labels, losses.stacked.detach().clone()
+
+
+@contextmanager
+def _refusing_grad_writes(
+    nodes: Sequence[Node], params: Collection[Tensor], others: Sequence[Tensor]
+) -> Iterator[None]:
+    if not any(map(custom_function, nodes)):
+        yield
+        return
+    with grads_parked([*params, *others]):
+        yield
+        if any(p.grad is not None for p in params):
+            raise NeedsLoop("an autograd.Function writes to .grad itself")
 
 
 def looped_rows(

@@ -20,12 +20,14 @@ from funcgrad.inputs.batch import private_copy, require_samples
 from funcgrad.inputs.losses import LossError, Losses, separate_losses
 from funcgrad.pytorch.graph import nodes_of
 from funcgrad.pytorch.private import KEEP_SAVED_TENSORS
+from funcgrad.state.interrupts import interruptible
 from funcgrad.state.lazy import initialise_lazy
 from funcgrad.state.preserve import preserved
 from funcgrad.state.reach import reach
 from funcgrad.state.stand_ins import backed_up
 
 
+@interruptible
 def per_loss_grads(
     model: nn.Module,
     loss_fn: LossFn,
@@ -88,6 +90,7 @@ def per_loss_grads(
     return Gradients(*result, ran, part="loss")
 
 
+@interruptible
 def grads_of(
     losses: Any,
     model: nn.Module,

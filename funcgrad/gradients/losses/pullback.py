@@ -157,7 +157,5 @@ def _require_zeros(gradient: Sequence[Tensor]) -> None:
     device = gradient[0].device
     if torch.stack([part.any().to(device) for part in gradient]).any():
         if all(part.isfinite().all() for part in gradient):
-            raise NeedsLoop(
-                "a backward pass turns zeros into a gradient, which spoils other losses"
-            )
+            raise NeedsLoop("a backward pass turns zeros into a gradient, spoiling the others")
         raise NeedsLoop("one loss has a non-finite gradient, which would spoil the others")

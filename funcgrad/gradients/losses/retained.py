@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,11 +51,12 @@ class Shield(TorchDispatchMode):
 
 @contextmanager
 def shielding(nodes: Iterable[Node]) -> Iterator[Shield]:
-    handles = []
+    shield, handles = Shield(), []
+    drop = partial(drop_dispatch_mode, shield)
     try:
         for node in nodes:
-            handles.append(node.register_prehook(drop_dispatch_mode))
-        yield Shield()
+            handles.append(node.register_prehook(drop))
+        yield shield
     finally:
         for handle in handles:
             handle.remove()

@@ -82,7 +82,7 @@ class Parts:
         if any(isinstance(mode, _AloneMode) for mode in function_modes()):
             return forward(*args, **kwargs)
         if not self._mode.at_own_level():
-            raise NeedsLoop("a transform inside the loss runs code that vmap cannot")
+            raise RuntimeError("code that vmap cannot run is inside another transform or thread")
         with self._outside_the_mode():
             arguments = map_tensors(lambda t: self._mode.swapped([t])[0], (args, kwargs))
             inputs = list({id(t): t for t in tensors_in(arguments) if is_transformed(t)}.values())

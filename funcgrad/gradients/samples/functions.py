@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
 from funcgrad.gradients.samples.mode import TappingMode
+from funcgrad.gradients.samples.threads import redirect_thread_errors
 from funcgrad.gradients.stateless_mode import refuse_leaks
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import (
@@ -30,12 +31,14 @@ _undo: list[Callable[[], None]] = []
 
 
 @contextmanager
-def taking_over_functions() -> Iterator[None]:
+def taking_over() -> Iterator[None]:
     """The redirection holds for all threads, but acts only under a `TappingMode`."""
     global _passes
     with _lock:
         if not _passes:
-            _undo.extend([redirect_functions(_apply), redirect_checkpoints(_checkpoint)])
+            _undo.append(redirect_functions(_apply))
+            _undo.append(redirect_checkpoints(_checkpoint))
+            _undo.append(redirect_thread_errors())
         _passes += 1
     try:
         yield

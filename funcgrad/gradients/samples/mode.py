@@ -105,6 +105,8 @@ class SampleMode(TappingMode):
                 return _multi_head_attention(*args, **kwargs)
         if func is Tensor.__bool__ and calling_package() == "transformers":
             return self._branch(args[0])
+        if func is torch.zeros and calling_package() == "transformers":
+            return self._tally(func(*args, **kwargs))
         if func in self.apart:
             return self.apart[func](func, *args, **kwargs)
         if func is GROUPED_MM:
@@ -135,6 +137,12 @@ class SampleMode(TappingMode):
         zero = self._zero.to(data.device)
         state = state + zero if isinstance(state, Tensor) else [part + zero for part in state]
         return [data, state, *rest]
+
+    def _tally(self, zeros: Tensor) -> Tensor:
+        """Hugging Face's balancing loss counts into a vector of zeros: each sample needs its own."""
+        if zeros.ndim == 1 and zeros.is_floating_point() and not zeros.requires_grad:
+            return zeros + self._zero.to(zeros)
+        return zeros
 
     def _branch(self, condition: Tensor) -> bool:
         """Hugging Face models skip a mask that hides nothing. Samples that agree stay together.

@@ -40,6 +40,7 @@ from funcgrad.inputs.batch import count_samples, private_copy, take
 from funcgrad.inputs.losses import LossError, constant_loss, total_loss
 from funcgrad.pytorch.private import BatchNorm
 from funcgrad.pytorch.source import describe_error, module_label
+from funcgrad.state.interrupts import interruptible
 from funcgrad.state.lazy import initialise_lazy
 from funcgrad.state.memory import TooLargeError, is_out_of_memory
 from funcgrad.state.preserve import Saved
@@ -49,6 +50,7 @@ from funcgrad.state.reach import reach
 _MAX_OBSTACLES = 6
 
 
+@interruptible
 def per_sample_grads(
     model: nn.Module,
     loss_fn: LossFn,

@@ -21,10 +21,11 @@ from funcgrad.gradients.rows.collect import Collector, Samples, require_room_for
 from funcgrad.gradients.rows.factors import Kind, Term
 from funcgrad.gradients.samples.apart import Parts
 from funcgrad.gradients.samples.draws import Draws
-from funcgrad.gradients.samples.functions import taking_over_functions
+from funcgrad.gradients.samples.functions import taking_over
 from funcgrad.gradients.samples.mode import Branched, OverBudget, SampleMode
 from funcgrad.gradients.samples.obstacles import Obstacles, is_part
 from funcgrad.gradients.samples.taps import Taps
+from funcgrad.gradients.samples.threads import refusing_escapes
 from funcgrad.gradients.stateless import Slots
 from funcgrad.gradients.stateless_mode import refuse_leaks, refuse_unseen_work, tracers
 from funcgrad.inputs.arguments import LossFn
@@ -87,7 +88,7 @@ class VectorizedPass:
         collector = Collector(self._params, n)
         losses: dict[int, Tensor] = {}
         queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
-        with _vmap_friendly_kernels(self._saved.found.modules), taking_over_functions():
+        with _vmap_friendly_kernels(self._saved.found.modules), taking_over(), refusing_escapes():
             while queue:
                 samples, depth = queue.popleft()
                 if len(samples) > size:
@@ -171,7 +172,7 @@ class VectorizedPass:
                 return loss
 
             loss = vjp(differentiate, *handles.values(), *(handles[k] for k in matrices))[0]
-            return loss, *results
+            return loss, *(result.detach() for result in results)
 
         zeros = torch.zeros(n, device=self._device)
         results: tuple[Tensor, ...] = vmap(one_sample, randomness="different")(zeros, *columns)
@@ -207,7 +208,7 @@ class VectorizedPass:
             results = []
             for name, kind, tensors in _gradients(forward):
                 owners.append((name, kind, len(tensors)))
-                results += [tensor.detach() for tensor in tensors]
+                results += tensors
             if parts is not None:
                 dense.update(parts.dense)
                 terms.update(parts.terms)

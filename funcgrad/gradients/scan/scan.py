@@ -27,6 +27,7 @@ from funcgrad.inputs.losses import constant_loss
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.report.data import FrozenMap
 from funcgrad.report.progress import progress_bar
+from funcgrad.state.interrupts import interruptible
 from funcgrad.state.randomness import RandomState
 
 
@@ -69,6 +70,7 @@ def _merge(moments: dict[str, Moments], name: str, more: Moments) -> None:
         moments[name] = more
 
 
+@interruptible
 def scan(
     model: nn.Module,
     loss_fn: LossFn,
