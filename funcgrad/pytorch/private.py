@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import FrameType, FunctionType
@@ -209,6 +209,15 @@ def drop_dispatch_mode(mode: TorchDispatchMode, *_: Any) -> None:
 def called_by_autograd_engine(frame: FrameType | None) -> bool:
     """Whether no Python code lies between the engine and the callee of `frame`."""
     return frame is None or frame.f_code is torch.autograd.graph._engine_run_backward.__code__
+
+
+def takes_memory(result: Tensor, args: Sequence[Any]) -> bool:
+    """False if an op gave back its first argument, or a view of it."""
+    first = args[0] if args else None
+    if not isinstance(first, Tensor):
+        return True
+    base = first if first._base is None else first._base
+    return result is not first and result._base is not base
 
 
 def slots_of(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -214,14 +214,26 @@ class FactoredRows:
         """The squared norms, and the samples for which they are not accurate."""
         squares, scale = torch.zeros(2, self.n, dtype=widest(self.device), device=self.device)
         for samples, piece in self._pieces(self._groups * self._positions**2):
-            products = piece._products(self._work)
-            for i, a in enumerate(products):
-                own = _pair_products(a, a)
-                scale[samples] += own.diagonal(dim1=2, dim2=3).sum((1, 2))
-                squares[samples] += own.sum((1, 2, 3))
-                for b in products[:i]:
-                    squares[samples] += 2 * _pair_products(a, b).sum((1, 2, 3))
+            for pairs, own in piece._pairs():
+                squares[samples] += pairs.sum((1, 2, 3)) * (1 if own else 2)
+                if own:
+                    scale[samples] += pairs.diagonal(dim1=2, dim2=3).sum((1, 2))
         return squares, self._doubtful(squares, scale)
+
+    def _pairs(self) -> Iterator[tuple[Tensor, bool]]:
+        """The products of each sample's positions, and whether both are of the same kind."""
+        _, left, right, route = self.terms[0]
+        padded = self._groups * self._positions**2
+        if route is not None and len(self.terms) == 1 and route.shape[1] ** 2 < 2 * padded:
+            # All pairs, of which those of two experts are dropped, cost less than the padding.
+            product = _Product(left[:, None].to(self._work), right[:, None].to(self._work))
+            together = (route[:, :, None] == route[:, None]) & (route[:, None] < self._groups)
+            yield _pair_products(product, product).mul_(together[:, None]), True
+            return
+        products = self._products(self._work)
+        for i, a in enumerate(products):
+            yield _pair_products(a, a), True
+            yield from ((_pair_products(a, b), False) for b in products[:i])
 
     def gram(self) -> Tensor:
         n, t = self.n, self._positions

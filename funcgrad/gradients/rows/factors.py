@@ -58,9 +58,8 @@ class Term(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (
-            (self.left, self.right) if self.route is None else (self.left, self.right, self.route)
-        )
+        pair = self.left, self.right
+        return pair if self.route is None else (*pair, self.route)
 
     @property
     def groups(self) -> int:

@@ -56,6 +56,8 @@ class _Sample:
     """One sample's run of a part, on a graph of its own."""
 
     mode: _AloneMode
+    originals: list[Tensor]
+    """The inputs under `vmap`. The mode knows them by id, so they must stay alive."""
     inputs: list[Tensor]
     handles: dict[str, Tensor]
     result: Any
@@ -137,7 +139,7 @@ class Parts:
             mode.checkpoints.refuse_escapes(*tensors_in(result))
             for tensor in tensors_in(result):
                 refuse_leaks(tensor, self._mode.params)
-            samples.append(_Sample(mode, leaves, handles, result))
+            samples.append(_Sample(mode, inputs, leaves, handles, result))
         if snapshot.changed():
             raise Unsupported("a module keeps what it computed from one sample")
         first = samples[0]

@@ -6,8 +6,7 @@ sample, and wrong for one that the loss makes, seeds or puts back: then all get 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
 from funcgrad.pytorch.private import SPARE_GENERATOR_BYTE, is_custom_op
-from funcgrad.state.randomness import state_bytes
+from funcgrad.state.randomness import RandomState, state_bytes
 
 SEEDED = "the loss seeds or restores its own random numbers"
 
@@ -33,12 +32,31 @@ def may_draw(func: Any) -> bool:
 class Draws:
     """Follows PyTorch's generators. Between two draws, nothing else may move them."""
 
-    def __init__(self, generators: Sequence[Any]) -> None:
-        self._generators = generators
-        self._expected = self._states()
+    def __init__(self, start: RandomState) -> None:
+        self._start, self._generators = start, start.torch_generators()
+        self._marks: list[tuple[torch.Generator, bytes]] = []
+        self._expected: list[bytes] = []
         self.count = 0
         self.explicit = 0
         """How many of the draws named their generator."""
+
+    def __enter__(self) -> Draws:
+        """The loss might seed a generator to the very state that it is in, which would not show.
+
+        So each state gets a mark that changes none of its numbers.
+        """
+        self._marks = [(g, _flip(g)) for g in self._generators if _is_marked(g)]
+        self._expected, self.count = self._states(), 0
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for generator, word in self._marks:
+            if _first_word(state_bytes(generator.get_state())) == word:
+                _flip(generator)
+
+    def restart(self) -> None:
+        self._start.restore()
+        self.__enter__()
 
     def _states(self) -> list[bytes]:
         return [state_bytes(generator.get_state()) for generator in self._generators]
@@ -62,21 +80,8 @@ class Draws:
     def require_undisturbed(self) -> None:
         if self.count and self._states() != self._expected:
             raise NeedsLoop(SEEDED)
-
-
-@contextmanager
-def watched(generators: Sequence[Any]) -> Iterator[Draws]:
-    """The loss might seed a generator to the very state that it is in, which would not show.
-
-    So each state gets a mark that changes none of its numbers.
-    """
-    marks = [(g, _flip(g)) for g in generators if _is_marked(g)]
-    try:
-        yield Draws(generators)
-    finally:
-        for generator, word in marks:
-            if _first_word(state_bytes(generator.get_state())) == word:
-                _flip(generator)
+        if self._start.python_moved():
+            raise NeedsLoop("Python's or NumPy's random numbers would be shared")
 
 
 def _is_marked(generator: Any) -> bool:

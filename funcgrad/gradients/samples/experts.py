@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.gradients.engine import unsupported
+from funcgrad.gradients.rows.base import without_autocast
 from funcgrad.gradients.rows.factors import by_expert
 
 
@@ -21,13 +22,12 @@ class _RoutedProduct(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, stack: Tensor, route: Tensor, anchor: Tensor | None) -> Tensor:
         order, counts = by_expert(route, len(stack))
-        rows = x.index_select(0, order)
-        products = x.new_empty(len(x), stack.shape[2])
-        parts = products.split(counts)
-        for matrix, mine, out in zip(stack, rows.split(counts), parts, strict=False):
-            torch.mm(mine, matrix, out=out)
-        parts[-1].zero_()
-        return products.index_select(0, order.argsort())
+        *groups, unrouted = order.split(counts)
+        out = x.new_empty(len(x), stack.shape[2]).index_fill_(0, unrouted, 0)
+        with without_autocast(x.device):
+            for matrix, rows in zip(stack, groups, strict=True):
+                out.index_copy_(0, rows, x.index_select(0, rows) @ matrix)
+        return out
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

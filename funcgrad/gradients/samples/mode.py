@@ -13,14 +13,19 @@ from funcgrad.gradients.engine import unsupported
 from funcgrad.gradients.samples.checkpoints import Checkpoints
 from funcgrad.gradients.samples.draws import Draws, may_draw
 from funcgrad.gradients.samples.rewrites import REWRITES
+from funcgrad.gradients.samples.sizes import Footprint, OverBudget
 from funcgrad.gradients.samples.taps import TAPPED, Taps
 from funcgrad.gradients.stateless_mode import StatelessMode
-from funcgrad.pytorch.private import GROUPED_MM, outside_transforms, physical, see_through
+from funcgrad.pytorch.private import (
+    GROUPED_MM,
+    outside_transforms,
+    physical,
+    see_through,
+    takes_memory,
+)
 from funcgrad.pytorch.source import calling_package
 from funcgrad.state.reach import Reach
 
-# One activation above this share of the budget foretells that the chunk will not fit.
-_LARGE = 1 / 16
 _RECURRENT = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
@@ -38,10 +43,6 @@ class Branched(BaseException):
 
     def __init__(self, taken: list[bool], where: BaseException) -> None:
         self.taken, self.where = taken, where
-
-
-class OverBudget(BaseException):
-    """The chunk needs more memory than it was given, or is likely to."""
 
 
 class TappingMode(StatelessMode):
@@ -72,7 +73,7 @@ class TappingMode(StatelessMode):
             else:
                 result = func(*args, **kwargs)
         first = result[0] if type(result) is tuple and result else result
-        if isinstance(first, Tensor) and first.requires_grad:
+        if isinstance(first, Tensor) and first.requires_grad and takes_memory(first, args):
             self.count(first, first.numel() * first.element_size())
         return result
 
@@ -126,7 +127,7 @@ class SampleMode(TappingMode):
         self.bytes += size
         if size > self.largest and physical(activation)[1]:
             self.largest = size
-        if self.bytes > self._budget or self.largest > self._budget * _LARGE:
+        if not Footprint(self.bytes, self.largest).fits(self._budget):
             raise OverBudget
 
     def _with_batched_state(self, args: Sequence[Any]) -> list[Any]:
@@ -139,7 +140,7 @@ class SampleMode(TappingMode):
         return [data, state, *rest]
 
     def _tally(self, zeros: Tensor) -> Tensor:
-        """Hugging Face's balancing loss counts into a vector of zeros: each sample needs its own."""
+        """Hugging Face's balancing loss counts into zeros, of which each sample needs its own."""
         if zeros.ndim == 1 and zeros.is_floating_point() and not zeros.requires_grad:
             return zeros + self._zero.to(zeros)
         return zeros

@@ -25,7 +25,7 @@ from funcgrad.gradients.rows.base import Rows
 from funcgrad.gradients.rows.dense import DenseRows
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.result import Gradients
-from funcgrad.gradients.samples.draws import SEEDED, watched
+from funcgrad.gradients.samples.draws import SEEDED, Draws
 from funcgrad.gradients.samples.obstacles import (
     Obstacles,
     describe,
@@ -153,9 +153,9 @@ class Session:
         first = None
         while True:
             try:
-                with watched(random_state.torch_generators()) as draws:
+                with Draws(random_state) as draws:
                     known = self.model, self.loss_fn, self.params, self.saved, obstacles, draws
-                    return VectorizedPass(*known).run(batch, n, self.chunk_size, random_state)
+                    return VectorizedPass(*known).run(batch, n, self.chunk_size)
             except (LossError, TooLargeError, NeedsLoop):
                 raise
             except (Exception, Unsupported) as error:

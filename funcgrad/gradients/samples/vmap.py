@@ -15,15 +15,16 @@ from torch.func import vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence
 
-from funcgrad.gradients.engine import NeedsLoop, Unsupported, unsupported
+from funcgrad.gradients.engine import Unsupported, unsupported
 from funcgrad.gradients.rows.base import Rows, smaller_form, without_autocast
 from funcgrad.gradients.rows.collect import Collector, Samples, require_room_for_result
 from funcgrad.gradients.rows.factors import Kind, Term
 from funcgrad.gradients.samples.apart import Parts
 from funcgrad.gradients.samples.draws import Draws
 from funcgrad.gradients.samples.functions import taking_over
-from funcgrad.gradients.samples.mode import Branched, OverBudget, SampleMode
+from funcgrad.gradients.samples.mode import Branched, SampleMode
 from funcgrad.gradients.samples.obstacles import Obstacles, is_part
+from funcgrad.gradients.samples.sizes import Footprint, OverBudget, footprints_of
 from funcgrad.gradients.samples.taps import Taps
 from funcgrad.gradients.samples.threads import refusing_escapes
 from funcgrad.gradients.stateless import Slots
@@ -35,11 +36,8 @@ from funcgrad.pytorch.graph import leaves_of, nodes_of
 from funcgrad.pytorch.private import quiet_vmap
 from funcgrad.state.memory import is_out_of_memory, working_budget
 from funcgrad.state.preserve import Saved, eager
-from funcgrad.state.randomness import RandomState
 
 _MAX_BRANCHINGS = 3
-# On a CPU, larger activations cost page faults, and fewer samples read large weights too often.
-_CPU_ACTIVATION, _CPU_SAMPLES = 2**23, 16
 
 
 class _Unbatchable:
@@ -77,62 +75,77 @@ class VectorizedPass:
         self._slots = Slots(model.modules(), saved.found.held)
         self._params, self._saved, self._obstacles, self._draws = params, saved, obstacles, draws
         self._device = next(iter(params.values())).device
-        self._sample_bytes = self._largest = 0
+        self._has_room = self._has_run = False
 
-    def run(
-        self, batch: Any, n: int, chunk_size: int | None, random_state: RandomState
+    def run(self, batch: Any, n: int, chunk_size: int | None) -> tuple[dict[str, Rows], Tensor]:
+        """All rows and losses."""
+        with _vmap_friendly_kernels(self._saved.found.modules), taking_over(), refusing_escapes():
+            if chunk_size is not None:
+                return self._in_chunks(batch, n, chunk_size, math.inf)
+            budget, known = working_budget(self._device), footprints_of(self._model)
+            shapes = tuple(tensor.shape[1:] for tensor in tensors_in(batch))
+            code = getattr(self._loss_fn, "__code__", type(self._loss_fn))
+            key = code, shapes, self._model.training, tuple(self._params)
+            size = known[key].chunk_size(n, budget, self._device) if key in known else n
+            try:
+                return self._in_chunks(batch, n, size, budget)
+            except OverBudget:
+                pass  # Leaving the handler frees what the attempt held.
+            known[key] = self._footprint(take(batch, n, range(1)), n)
+            # The numbers drawn must not depend on whether an earlier call has measured.
+            self._draws.restart()
+            size = known[key].chunk_size(n, budget, self._device)
+            return self._in_chunks(batch, n, size, math.inf)
+
+    def _in_chunks(
+        self, batch: Any, n: int, size: int, budget: float
     ) -> tuple[dict[str, Rows], Tensor]:
-        """All rows and losses. Chunks are cut further when memory runs out or samples branch."""
-        budget = working_budget(self._device) if chunk_size is None else math.inf
-        size = chunk_size or n
+        """Chunks are cut further when memory runs out or samples branch."""
         collector = Collector(self._params, n)
         losses: dict[int, Tensor] = {}
         queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
-        with _vmap_friendly_kernels(self._saved.found.modules), taking_over(), refusing_escapes():
-            while queue:
-                samples, depth = queue.popleft()
-                if len(samples) > size:
-                    cut = math.ceil(len(samples) / math.ceil(len(samples) / size))
-                    queue.appendleft((samples[cut:], depth))
-                    samples = samples[:cut]
-                count, part = len(samples), batch
-                if count < n:
-                    self._saved.rewind()
-                    part = take(batch, n, samples)
-                try:
-                    share = budget / count if count > 1 and not self._sample_bytes else math.inf
-                    chunk, loss = self._chunk(part, count, n, share)
-                except Branched as branch:
-                    if depth == _MAX_BRANCHINGS:
-                        raise branch.where from None
-                    for side in (False, True):
-                        group = [i for i, t in zip(samples, branch.taken, strict=True) if t == side]
-                        queue.append((group, depth + 1))
-                    continue
-                except (Exception, OverBudget) as error:
-                    over_budget = isinstance(error, OverBudget)
-                    if count == 1 or not (over_budget or is_out_of_memory(error)):
-                        raise
-                    # One sample alone shows how many fit the budget.
-                    size, budget = (1, budget) if over_budget else (count // 2, math.inf)
-                    queue.appendleft((samples, depth))
-                    continue
-                self._draws.require_undisturbed()
-                if random_state.python_moved():
-                    raise NeedsLoop("Python's or NumPy's random numbers would be shared")
-                collector.add(samples, chunk)
-                losses.update(zip(samples, loss.unbind(), strict=True) if count < n else ())
-                del chunk
-                if budget < math.inf:
-                    size = self._best_size(budget)
+        while queue:
+            samples, depth = queue.popleft()
+            if len(samples) > size:
+                cut = math.ceil(len(samples) / math.ceil(len(samples) / size))
+                queue.appendleft((samples[cut:], depth))
+                samples = samples[:cut]
+            count = len(samples)
+            part = batch if count == n else take(batch, n, samples)
+            try:
+                share = budget / count if count > 1 and not losses else math.inf
+                chunk, loss = self._chunk(part, count, n, share)
+            except Branched as branch:
+                if depth == _MAX_BRANCHINGS:
+                    raise branch.where from None
+                for side in (False, True):
+                    group = [i for i, t in zip(samples, branch.taken, strict=True) if t == side]
+                    queue.append((group, depth + 1))
+                continue
+            except Exception as error:
+                if count == 1 or not is_out_of_memory(error):
+                    raise
+                size, budget = count // 2, math.inf
+                queue.appendleft((samples, depth))
+                continue
+            self._draws.require_undisturbed()
+            collector.add(samples, chunk)
+            losses.update(zip(samples, loss.unbind(), strict=True) if count < n else ())
+            del chunk
         return collector.rows, torch.stack([losses[i] for i in range(n)]) if losses else loss
 
-    def _best_size(self, budget: float) -> int:
-        # Half, to leave the backward pass room for its own tensors.
-        size = max(1, int(budget / 2 // max(1, self._sample_bytes)))
-        if self._device.type != "cpu":
-            return size
-        return min(size, max(_CPU_SAMPLES, _CPU_ACTIVATION // max(1, self._largest)))
+    def _footprint(self, sample: Any, total: int) -> Footprint:
+        measured = []
+
+        def measure(forward: _Forward) -> list[Tensor]:
+            measured.append(self._planned(forward, total))
+            return []
+
+        self._transformed(sample, 1, self._detached(), math.inf, measure)
+        return measured[0]
+
+    def _detached(self) -> dict[str, Tensor]:
+        return {name: parameter.detach() for name, parameter in self._params.items()}
 
     def _transformed(
         self,
@@ -143,6 +156,9 @@ class VectorizedPass:
         finish: Callable[[_Forward], list[Tensor]],
     ) -> tuple[Tensor, ...]:
         """Run each sample's forward pass and then `finish`. Returns the losses and its tensors."""
+        if self._has_run:
+            self._saved.rewind()
+        self._has_run = True
         columns: list[Tensor] = []
         map_columns(lambda column: _gather(columns, column), batch, n)
         shared = [id(tensor) for tensor in tensors_in(batch) if not tensor.ndim]
@@ -198,13 +214,13 @@ class VectorizedPass:
         outsiders: list[Tensor] = []
 
         def backward(forward: _Forward) -> list[Tensor]:
-            loss, direct, mode, parts = forward
+            loss, _, mode, parts = forward
             outsiders.extend(mode.outsiders.values())
             if not loss.requires_grad:
                 raise Unsupported("the loss does not depend on the selected parameters")
             mode.checkpoints.refuse_escapes(loss)
-            self._plan(loss, direct, mode.bytes, total, budget)
-            self._largest = mode.largest
+            if not self._planned(forward, total).fits(budget):
+                raise OverBudget
             results = []
             for name, kind, tensors in _gradients(forward):
                 owners.append((name, kind, len(tensors)))
@@ -214,8 +230,7 @@ class VectorizedPass:
                 terms.update(parts.terms)
             return results
 
-        handles = {name: p.detach() for name, p in self._params.items()}
-        losses, *results = self._transformed(batch, n, handles, budget, backward)
+        losses, *results = self._transformed(batch, n, self._detached(), budget, backward)
         refuse_leaks(losses, self._params)
         if outsiders:
             self._trace(take(batch, n, range(1)))
@@ -246,22 +261,19 @@ class VectorizedPass:
             refuse_unseen_work(forward.mode, traced)
             return []
 
-        self._saved.rewind()
         self._transformed(sample, 1, traced, math.inf, check)
 
-    def _plan(
-        self, loss: Tensor, handles: Mapping[str, Tensor], used: int, total: int, budget: float
-    ) -> None:
-        """Count the dense rows that the backward pass is about to write."""
+    def _planned(self, forward: _Forward, total: int) -> Footprint:
+        """With the dense rows that the backward pass is about to write."""
+        used = forward.mode.bytes
         if total * sum(p.nbytes for p in self._params.values()) > 2**28:
-            leaves = leaves_of(nodes_of(loss))
-            dense = sum(p.nbytes for k, p in self._params.items() if id(handles[k]) in leaves)
-            if not self._sample_bytes:
+            leaves = leaves_of(nodes_of(forward.loss))
+            dense = sum(h.nbytes for h in forward.handles.values() if id(h) in leaves)
+            if not self._has_room:
                 require_room_for_result(total * dense, self._params, total)
+            self._has_room = True
             used += 2 * dense
-        if used > budget:
-            raise OverBudget
-        self._sample_bytes = used
+        return Footprint(used, forward.mode.largest)
 
 
 def _gradients(forward: _Forward) -> Iterator[tuple[str, Kind | None, Sequence[Tensor]]]:
