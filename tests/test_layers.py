@@ -21,7 +21,7 @@ def test_imports_point_down():
     assert upward == []
 
 
-def test_private_pytorch_apis_stay_in_one_file():
+def test_private_pytorch_apis_stay_in_their_files():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]\w*(?![\w\"])|import functorch")
     users = [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())]
-    assert users == ["private.py"]
+    assert sorted(users) == ["inductor.py", "private.py"]

@@ -101,6 +101,8 @@ class Evidence:
     """Against replays whose maxima, ReLUs and comparisons fall as in the working runs."""
     faults: int = 0
     """How many faults the check has seen directly, which no comparison of gradients excuses."""
+    uncompiled: bool = False
+    """Whether a route that was meant to run compiled did not."""
     done: Mapping[Experiment, int] = field(default_factory=dict)
     refused: frozenset[Experiment] = frozenset()
 

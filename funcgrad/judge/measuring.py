@@ -29,7 +29,7 @@ def first_evidence(working: Runs) -> Evidence:
         norms, gap = (distance(x), distance(y)), distance(x, y)
         size = max(a.sizes[name], b.sizes[name])
         figures[name] = Figures(size, (x is None, y is None), norms, gap, norms, gap)
-    return Evidence(figures, (a.unit, b.unit))
+    return Evidence(figures, (a.unit, b.unit), uncompiled=a.uncompiled or b.uncompiled)
 
 
 def with_replays(evidence: Evidence, working: Runs, replays: Runs, precision: float) -> Evidence:

@@ -43,6 +43,8 @@ def decide(evidence: Evidence) -> Ruling | Experiment:
     ruling = _ruling(evidence)
     if evidence.faults and ruling.verdict.severity < Verdict.MISMATCH.severity:
         return Ruling(Verdict.MISMATCH, "fault")
+    if evidence.uncompiled and ruling.verdict.ok:
+        return Ruling(Verdict.INCONCLUSIVE, "uncompiled")
     return ruling
 
 

@@ -1,4 +1,4 @@
-"""Every private PyTorch API that funcgrad uses. A new PyTorch release can only break this file."""
+"""The private PyTorch APIs that funcgrad uses. The compiler's are in `dynamo` and `inductor`."""
 
 from __future__ import annotations
 
@@ -285,6 +285,8 @@ def written_names(op: Any) -> tuple[str, ...]:
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The kernel of an op that only calls other ops. Inference mode shows those to a mode whole."""
     key = _C.DispatchKey.CompositeImplicitAutograd
+    if op.namespace == "prims":  # The compiler's own ops.
+        return getattr(op, "impl_aten", None)
     if op.namespace != "aten" or not _C._dispatch_has_kernel(op.name()):
         return None
     has = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
@@ -376,24 +378,6 @@ def in_forward_mode() -> bool:
 def pass_for(tensor: Any, parameter: Tensor) -> None:
     """Make `tensor` an instance of `nn.Parameter`, with the attributes of `parameter`."""
     vars(tensor).update(vars(parameter), _is_param=True)
-
-
-@contextmanager
-def compiled_calls(note: Callable[[], object]) -> Iterator[None]:
-    """Call `note` whenever a function that `torch.compile` has wrapped is entered."""
-    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
-    choose = frames._callback_from_stance
-
-    def noting(callback: Any) -> Any:
-        if callback not in (None, False):
-            note()
-        return choose(callback)
-
-    frames._callback_from_stance = noting
-    try:
-        yield
-    finally:
-        frames._callback_from_stance = choose
 
 
 def communication_hooks(module: Any) -> list[tuple[Any, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 import os
 import sys
 import sysconfig
@@ -97,6 +98,22 @@ def describe_error(error: BaseException) -> str:
 def module_label(name: str, module: nn.Module) -> str:
     kind = type(module).__name__
     return f"module '{name}' ({kind})" if name else f"the model ({kind})"
+
+
+def place_of_line(model: nn.Module, line: tuple[str, int] | None) -> str:
+    """A line of code that is not running, with the modules in whose `forward` it stands."""
+    if line is None:
+        return ""
+    path, number = line
+    owners = []
+    for name, module in model.named_modules():
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        if code and code.co_filename == path and any(n == number for *_, n in code.co_lines()):
+            owners.append(module_label(name, module))
+    text = f"{os.path.basename(path)}:{number}"
+    if not owners:
+        return text
+    return f"{text} in {owners[0]}" + (" or another of its class" if owners[1:] else "")
 
 
 @dataclass(frozen=True)

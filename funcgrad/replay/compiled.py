@@ -1,22 +1,127 @@
-"""Compiled code, which a replay runs eagerly and names as left out."""
+"""Compiled regions. They run as the user has compiled them, unless a request says otherwise.
+
+Most backends end in PyTorch's ops, which the mode sees like any others. Inductor's graphs are
+taken apart in `replay.graphs`.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from funcgrad.pytorch.private import compiled_calls
-from funcgrad.pytorch.source import current_line
-from funcgrad.state.preserve import eager
+from torch import nn
+
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch import dynamo
+from funcgrad.pytorch.inductor import compiled_graphs
+from funcgrad.pytorch.source import module_label
+from funcgrad.replay.graphs import Graphs
+from funcgrad.replay.scene import Scene
+from funcgrad.runs.compilation import COMPILE, Compilation, Region
+from funcgrad.runs.request import Request
+
+_kept: WeakKeyDictionary[Any, dict[Any, dynamo.Recompiled]] = WeakKeyDictionary()
+"""By compiled wrapper, the variants that a verdict asks for in run after run."""
 
 
-@contextmanager
-def running_eagerly(left_out: list[str]) -> Iterator[None]:
-    lines: dict[str, None] = {}
-    with eager(), compiled_calls(lambda: lines.setdefault(current_line())):
-        yield
-    if lines:
-        left_out.append(
-            f"The code that torch.compile makes, called at {', '.join(lines)}: the replay ran "
-            "it eagerly."
-        )
+class Regions:
+    def __init__(self, scene: Scene, request: Request) -> None:
+        self._scene, self.log = scene, Compilation()
+        self._changes = [
+            tuple(map(str, c.arguments)) for c in request.interventions if c.name == COMPILE
+        ]
+        self._calm = any(change.name == "expectations" for change in request.interventions)
+        self._watched = bool(request.observers)
+        self._disposable = bool(request.interventions)
+        self._variants: dict[Any, dict[Any, dynamo.Recompiled]] = {}
+        self._stack = ExitStack()
+        self._ready = False
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with self._stack, dynamo.compiled_calls(self._around, self._disposable):
+            yield
+
+    @property
+    def uncompiled(self) -> bool:
+        """Whether the code was meant to run compiled, and none of it did."""
+        hows = [how for _, how, *_ in self._changes]
+        if self._watched or "not at all" in hows:
+            return False
+        meant = bool(self.log.regions) or "afresh" in hows
+        return meant and not any(region.graphs for region in self.log.regions)
+
+    def left_out(self) -> list[str]:
+        ran = {region.name for region in self.log.regions if region.graphs}
+        idle = dict.fromkeys(r.name for r in self.log.regions if r.name not in ran)
+        lines = [f"The compiled form of {name}: it ran eagerly." for name in idle]
+        if self.log.resolution:
+            lines.append(
+                "The code that Inductor generated was compared with its graph in the working "
+                f"precision only, where an error under {self.log.resolution:.0e} does not show."
+            )
+        return lines
+
+    @contextmanager
+    def _around(self, call: dynamo.Call) -> Iterator[None]:
+        self._prepare()
+        name, backend = self._name(call.target), dynamo.backend_name(call.backend)
+        changes = [change[1:] for change in self._changes if change[0] in ("", name)]
+        changes = [change for change in changes if change != ("as it is",)]
+        with ExitStack() as stack:
+            # Compiled code does not call the hooks by which observers follow the modules.
+            if self._watched or changes[-1:] == [("not at all",)]:
+                stack.enter_context(dynamo.uncompiled())
+            else:
+                stack.enter_context(dynamo.without_function_modes())
+                if changes or self._calm:
+                    call.callback = self._variant(call, changes[-1] if changes else ("afresh",))
+            yield
+        outputs = tensors_in(call.result) if self._changes and self._scene.shadows else []
+        sketches = tuple(self._scene.sketch(t) for t in outputs if t.is_floating_point())
+        self.log.regions.append(Region(name, backend, call.graphs, sketches))
+
+    def _prepare(self) -> None:
+        """For the rest of the run, since backward graphs are compiled and run after the call."""
+        if self._ready:
+            return
+        self._ready = True
+        graphs = Graphs(self._scene, self.log) if self._scene.shadows else None
+        self._stack.enter_context(compiled_graphs(graphs))
+        if self._calm or any(how != "as it is" for _, how, *_ in self._changes):
+            self._stack.enter_context(dynamo.uncached())
+
+    def _variant(self, call: dynamo.Call, change: tuple[str, ...]) -> dynamo.Recompiled:
+        table = _kept if change == ("afresh",) else self._variants
+        variants, key = table.setdefault(call.callback, {}), (change, self._calm)
+        if key not in variants:
+            backend = self._backend(call.backend, *change)
+            if self._calm:
+                backend = dynamo.with_option(backend, "fallback_random", True)
+                backend = dynamo.without_dropout(backend)
+            variants[key] = dynamo.Recompiled(call, backend)
+        return variants[key]
+
+    def _backend(self, own: dynamo.Backend, how: str, *details: str) -> dynamo.Backend:
+        if how == "backend":
+            return dynamo.named_backend(details[0])
+        if how == "option":
+            return dynamo.with_option(own, details[0], details[1] == "True")
+        if how == "decomposed":
+            return dynamo.decomposing(details, self.log.decompositions)
+        return own
+
+    def _name(self, target: Any) -> str:
+        if isinstance(target, nn.Module):
+            paths = (path for path, m in self._scene.model.named_modules() if m is target)
+            path = next(paths, None)
+            if path is None:
+                return f"a module ({type(target).__name__})"
+            return module_label(path.removesuffix("_orig_mod").rstrip("."), target)
+        code = getattr(target, "__code__", None)
+        if code is None:
+            return f"a {type(target).__name__}"
+        return f"{target.__name__} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"

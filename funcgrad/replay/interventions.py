@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from funcgrad.replay.nudge import nudge_
 from funcgrad.replay.observers.backward_log import DETACHES
 from funcgrad.replay.repairs import by_autograd
 from funcgrad.replay.scene import Scene
+from funcgrad.runs.compilation import COMPILE
 
 _aten = torch.ops.aten
 _NEARBY = 2.0**-7
@@ -81,17 +84,20 @@ def reseeded_python(scene: Scene) -> Iterator[None]:
 @contextmanager
 def running_statistics(scene: Scene) -> Iterator[None]:
     """BatchNorm as in eval mode. One that keeps no statistics gets a mean of 0 and variance 1."""
-
-    def to_eval(module: Any, args: Any) -> None:
-        module.training = False
-        if module.running_mean is None:
-            module.running_mean = args[0].new_zeros(module.num_features)
-            module.running_var = args[0].new_ones(module.num_features)
-
     for module in scene.model.modules():
-        if isinstance(module, BatchNorm):  # Hooks, since a route may call model.train().
-            module.register_forward_pre_hook(to_eval)
+        if not isinstance(module, BatchNorm):
+            continue
+        # A route may call model.train(). A hook would not do: compiled code does not notice it.
+        vars(module).update(training=False, train=partial(_stay, module))
+        if module.running_mean is None:
+            like = next(chain(module.parameters(), scene.model.parameters()))
+            module.running_mean = like.new_zeros(module.num_features)
+            module.running_var = like.new_ones(module.num_features)
     yield
+
+
+def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
+    return module
 
 
 @contextmanager
@@ -142,4 +148,5 @@ INTERVENTIONS: dict[str, Callable[..., AbstractContextManager[Any]]] = {
     "nearby_weights": nearby_weights,
     "by_autograd": by_autograd,
     "reattached": _Reattached,
+    COMPILE: lambda *_: nullcontext(),  # `replay.compiled` carries it out.
 }

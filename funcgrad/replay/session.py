@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from funcgrad.pytorch.private import load_compiler, unobserved
 from funcgrad.pytorch.source import Locator
-from funcgrad.replay.compiled import running_eagerly
+from funcgrad.replay.compiled import Regions
 from funcgrad.replay.crossings import Crossings, unfused_lstm
 from funcgrad.replay.interventions import INTERVENTIONS
 from funcgrad.replay.mode import Hook, Mode, tensors_of
@@ -50,7 +50,7 @@ class Session:
         self.scene = Scene(model, params, inputs, Mode(), shadows, Locator(model))
         self._steps = Steps(self.scene, request.keep)
         self._observed: dict[str, Any] = {}
-        self._left_out: list[str] = []
+        self._regions = Regions(self.scene, request)
 
     def __enter__(self) -> Session:
         load_compiler()
@@ -64,8 +64,7 @@ class Session:
                 stack.enter_context(unfused_lstm())
                 stack.enter_context(crossings)
                 stack.callback(SHADOWED.reset, SHADOWED.set(True))
-            if request.precision or request.observers or request.interventions:
-                stack.enter_context(running_eagerly(self._left_out))
+            stack.enter_context(self._regions.following())
             for hook in self._hooks:
                 scene.mode.add(hook)
             scene.mode.add(self._steps)
@@ -98,7 +97,9 @@ class Session:
             frozenset(shadows.constants if shadows else ()),
             tuple(shadows.kernels if shadows else ()),
             observed=self._observed,
-            left_out=tuple(self._left_out),
+            left_out=tuple(self._regions.left_out()),
+            compilation=self._regions.log if self._regions.log.regions else None,
+            uncompiled=self._regions.uncompiled,
         )
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:

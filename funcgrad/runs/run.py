@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+from funcgrad.runs.compilation import Compilation, WrongOp
 from funcgrad.runs.measure import Grads, Sketches
 from funcgrad.runs.request import Intervention, Request
 
@@ -40,6 +41,10 @@ class Run:
     observed: Mapping[str, Any] = field(default_factory=dict)
     left_out: tuple[str, ...] = ()
     """Sentences: what of the user's code did not run as it really does."""
+    compilation: Compilation | None = None
+    uncompiled: bool = False
+    """Whether code that was meant to run compiled ran eagerly, all of it."""
+    wrong_ops: tuple[WrongOp, ...] = ()
 
     def renamed(self, old: Mapping[str, str], order: Sequence[str]) -> Run:
         """With the parameters `order`, each of which was called `old[name]`."""
