@@ -18,6 +18,7 @@ _HOMES = {
     "Verdict": "report.data",
     "check_accumulation": "checks.accumulation",
     "check_backward": "checks.backward",
+    "check_compile": "checks.compile",
     "check_distributed": "checks.distributed",
     "check_drift": "checks.drift",
     "check_sum": "checks.sum",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from funcgrad.checks.accumulation import check_accumulation as check_accumulation
     from funcgrad.checks.backward import check_backward as check_backward
     from funcgrad.checks.compare import compare as compare
+    from funcgrad.checks.compile import check_compile as check_compile
     from funcgrad.checks.distributed import check_distributed as check_distributed
     from funcgrad.checks.drift import check_drift as check_drift
     from funcgrad.checks.save import save_gradients as save_gradients

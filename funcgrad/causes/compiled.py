@@ -93,7 +93,7 @@ def compiled(judgement: Judgement) -> tuple[list[Finding], Judgement]:
         route = _Route(judgement, pair, side)
         if not route.is_wrong(route.compiled):
             continue
-        if route.verdict is Verdict.MISMATCH and route.shows(_CALM) and _draws_otherwise(route):
+        if route.verdict is Verdict.MISMATCH and _draws_otherwise(route):
             if len(sides) == 1:  # Otherwise the routes' draws differ for a reason of their own.
                 findings.append(_randomness(route))
                 pair = pair.under(_CALM)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from funcgrad.causes.backward import detached, located_backward, wrong_derivatives
+from funcgrad.causes.compiled import compiled
 from funcgrad.causes.coupling import curved_mean, sample_coupling
 from funcgrad.causes.edits import grad_edited
 from funcgrad.causes.forward import located_forward
@@ -55,6 +56,10 @@ def explain(judgement: Judgement) -> list[Finding]:
     """The causes of a failed verdict, most likely first."""
     verdict = judgement.ruling.verdict
     findings: list[Finding] = []
+    with _optional():
+        findings, judgement = compiled(judgement)
+    if findings and verdict is not Verdict.MISMATCH:
+        return findings
     with _optional():
         if verdict is Verdict.MISMATCH:
             findings += _mismatch(Remainder.of(judgement)).findings

@@ -124,7 +124,9 @@ def compiled_graphs(instead: Callable[[Graph, list[Any]], Any] | None) -> Iterat
         inputs.clear()
         return instead(Graph(compiled, call), given)
 
-    def creating(compiled: Any, function: Any, lowering: Any, graph: Any, *a: Any, **k: Any) -> None:
+    def creating(
+        compiled: Any, function: Any, lowering: Any, graph: Any, *a: Any, **k: Any
+    ) -> None:
         create(compiled, function, lowering, graph, *a, **k)
         names = [node.target for node in graph.graph.find_nodes(op="get_attr")]
         held = {name: getattr(graph, name, None) for name in names}

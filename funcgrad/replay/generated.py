@@ -63,7 +63,9 @@ def check_kernels(graph: Graph, inputs: Sequence[Any]) -> Trial:
     finally:
         before.restore()
     allowed = sorted(_allowed(e.ops, outputs[index].dtype) for index, e in errors[0].items())
-    return Trial(outputs, after, _wrong(errors, outputs), allowed[len(allowed) // 2] if allowed else 0)
+    return Trial(
+        outputs, after, _wrong(errors, outputs), allowed[len(allowed) // 2] if allowed else 0
+    )
 
 
 def _errors(

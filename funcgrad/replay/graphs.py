@@ -97,7 +97,9 @@ class Graphs:
         real: Tensor = trial.outputs[index]
         place, where = place_of_line(self._model, line), (real.device.type, str(real.dtype))
         error, allowed = trial.wrong[index]
-        self._log.miscompiled.append(WrongOp(name, place, *where, error, allowed, graph.is_backward))
+        self._log.miscompiled.append(
+            WrongOp(name, place, *where, error, allowed, graph.is_backward)
+        )
         with unobserved():
             self._shadows.settle(real, "a kernel that Inductor generated")
         return real

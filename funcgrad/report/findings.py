@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
+from funcgrad.report import compiled_claims
 from funcgrad.report.fields import Cause
 from funcgrad.report.tables import digits_text, listing
 
@@ -27,6 +28,7 @@ _CONTIGUOUS = "Call .contiguous() on grad_output."
 
 # A claim's sentence, then its remedy if it has one. The last remedy of a finding is the one shown.
 _CLAIMS: dict[str, tuple[str, ...]] = {
+    **compiled_claims.CLAIMS,
     "closed": ("Without that, the routes agree.",),
     "not closed": ("Without that, a gap remains.",),
     "draws differ": ("the routes draw different random numbers.", _RANDOM),
