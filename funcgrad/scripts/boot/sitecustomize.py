@@ -1,0 +1,24 @@
+"""Python runs this first in each process of an audited command: its folder is on PYTHONPATH."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _run(spec: importlib.machinery.ModuleSpec | None) -> None:
+    if spec is not None and spec.loader is not None:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+# The command's Python may have no funcgrad, or another version, so the audit brings its own.
+if "funcgrad" not in sys.modules:
+    _run(importlib.machinery.PathFinder.find_spec("funcgrad", [_HERE]))
+    importlib.import_module("funcgrad.scripts.inside.startup").start()
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    _run(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # The user's own.

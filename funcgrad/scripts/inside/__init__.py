@@ -1,0 +1,1 @@
+"""What runs inside the audited script's processes."""
