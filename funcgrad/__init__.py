@@ -14,8 +14,10 @@ _HOMES = {
     "Gradients": "gradients.rows.result",
     "Report": "report.data",
     "Scan": "gradients.scan.result",
+    "ScriptError": "scripts.launch.waiting",
     "Uses": "gradients.uses",
     "Verdict": "report.data",
+    "audit": "checks.audit",
     "check_accumulation": "checks.accumulation",
     "check_backward": "checks.backward",
     "check_compile": "checks.compile",
@@ -34,6 +36,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from funcgrad.checks.accumulation import check_accumulation as check_accumulation
+    from funcgrad.checks.audit import audit as audit
     from funcgrad.checks.backward import check_backward as check_backward
     from funcgrad.checks.compare import compare as compare
     from funcgrad.checks.compile import check_compile as check_compile
@@ -54,6 +57,7 @@ if TYPE_CHECKING:
     from funcgrad.report.data import Cause as Cause
     from funcgrad.report.data import Report as Report
     from funcgrad.report.data import Verdict as Verdict
+    from funcgrad.scripts.launch.waiting import ScriptError as ScriptError
     from funcgrad.summation.accumulator import Accumulator as Accumulator
     from funcgrad.summation.reduce import reduce_sum as reduce_sum
 else:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from funcgrad.causes.backward import detached, located_backward, wrong_derivatives
 from funcgrad.causes.compiled import compiled
 from funcgrad.causes.coupling import curved_mean, sample_coupling
+from funcgrad.causes.dealing import regrouped, uneven_means, uneven_weights
 from funcgrad.causes.edits import grad_edited
 from funcgrad.causes.forward import located_forward
 from funcgrad.causes.missing import missing_gradient
@@ -26,7 +27,8 @@ from funcgrad.runs.finding import Finding
 from funcgrad.runs.run import SIDES
 
 _log = logging.getLogger("funcgrad")
-_LINEAR = (grad_edited, diluted, common_factor, weighting, term_weighting)
+_LINEAR = (grad_edited, diluted, common_factor, weighting, term_weighting, uneven_means)
+_DEALT = (grad_edited, uneven_means, uneven_weights, regrouped, located_backward)
 _SEARCHES: tuple[Search, ...] = (
     randomness,
     python_randomness,
@@ -37,6 +39,7 @@ _SEARCHES: tuple[Search, ...] = (
     detached,
     partial_weighting,
     loss_factor,
+    regrouped,
     located_forward,
     located_backward,
     local_factor,
@@ -61,7 +64,7 @@ def explain(judgement: Judgement) -> list[Finding]:
     if findings and verdict is not Verdict.MISMATCH:
         return findings
     with _optional():
-        if verdict is Verdict.MISMATCH:
+        if verdict is Verdict.MISMATCH and judgement.ruling.reason != "fault":
             findings += _mismatch(Remainder.of(judgement)).findings
         elif verdict is Verdict.PRECISION_LOSS:
             for search in (swamping, underflow, ill_conditioned):
@@ -76,7 +79,7 @@ def explain(judgement: Judgement) -> list[Finding]:
 
 
 def _mismatch(rest: Remainder) -> Remainder:
-    for search in _SEARCHES:
+    for search in _DEALT if rest.pair.dealt else _SEARCHES:
         if not rest.open:
             break
         before = rest

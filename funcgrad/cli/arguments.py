@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 from pathlib import Path
 
 from funcgrad import __version__
@@ -18,6 +19,16 @@ def new_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"funcgrad {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    audit = commands.add_parser(
+        "audit",
+        help="check one step of an unmodified training script",
+        description="Run COMMAND up to an optimizer step, a few times, and check that step's "
+        "gradient: against the same samples dealt differently over micro-batches and ranks, or "
+        "against another command.",
+        usage="funcgrad audit [options] -- COMMAND...",
+        epilog=_STATUSES,
+    )
+    _add_audit_arguments(audit)
     check = commands.add_parser(
         "check",
         help="run the check that a Python file describes",
@@ -34,12 +45,40 @@ def new_parser() -> argparse.ArgumentParser:
         epilog=_STATUSES,
     )
     _add_diff_arguments(diff)
-    for command in (check, diff):
+    for command in (audit, check, diff):
         command.add_argument("--json", action="store_true", help="print the report as JSON")
         command.add_argument(
             "--html", type=_page, metavar="FILE", help="also write a self-contained page"
         )
     return parser
+
+
+def _add_audit_arguments(audit: argparse.ArgumentParser) -> None:
+    audit.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what starts the training"
+    )
+    audit.add_argument(
+        "--against", type=_words, metavar='"COMMAND"', help="one that should give the same gradient"
+    )
+    audit.add_argument(
+        "--step", type=_count, default=1, metavar="N", help="the optimizer step (default: 1)"
+    )
+    audit.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="CODE",
+        help="a cause that is intended: sample_coupling, randomness, not_optimized or unsynced",
+    )
+    audit.add_argument(
+        "--timeout", type=float, metavar="S", help="the most seconds that one start may take"
+    )
+    audit.add_argument(
+        "--shared",
+        type=Path,
+        metavar="FOLDER",
+        help="a folder that all machines see, for ranks on several",
+    )
 
 
 def _add_check_arguments(check: argparse.ArgumentParser) -> None:
@@ -84,6 +123,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
     return int(text)
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a command: {error}") from None
 
 
 def _page(text: str) -> Path:

@@ -13,6 +13,7 @@ from funcgrad.cli.arguments import new_parser
 from funcgrad.cli.streams import complain, divert_stdout, show, stdout_diverted, terminal_text
 from funcgrad.report.data import Report
 from funcgrad.report.tables import printable
+from funcgrad.scripts.launch.waiting import ScriptError
 
 _OK, _FAILED, _BAD_INPUT, _INTERRUPTED = 0, 1, 2, 130
 
@@ -31,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         complain("interrupted")
         return _INTERRUPTED
+    except ScriptError as error:
+        complain("\n".join(map(printable, str(error).splitlines())))
+        return _BAD_INPUT
     # A check file that calls sys.exit(0) has passed nothing.
     except (Exception, SystemExit) as error:
         _show_error(error)
@@ -39,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Namespace) -> Report:
+    if arguments.command == "audit":
+        return _audit(arguments)
     if arguments.command == "check":
         from funcgrad.cli.check_file import run_check_file
 
@@ -51,6 +57,20 @@ def _run(arguments: Namespace) -> Report:
 
     autocast = arguments.autocast and getattr(torch, arguments.autocast)
     return compare_saved([arguments.a, arguments.b], arguments.replay, autocast)
+
+
+def _audit(arguments: Namespace) -> Report:
+    from funcgrad.checks.audit import audit
+
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        raise ValueError(
+            "there is no command to audit. Give one: funcgrad audit -- python train.py"
+        )
+    options = {
+        key: vars(arguments)[key] for key in ("against", "step", "allow", "timeout", "shared")
+    }
+    return audit(words, **options, progress=complain)
 
 
 def _show_error(error: BaseException) -> None:

@@ -17,8 +17,8 @@ def terminal_text(report: Report) -> str:
     if not sys.stdout.isatty() or "NO_COLOR" in os.environ or os.environ.get("TERM") == "dumb":
         return str(report)
     colour = 32 if report.ok else 33 if report.verdict is Verdict.INCONCLUSIVE else 31
-    verdict, colon, rest = str(report).partition(":")
-    return f"\x1b[1;{colour}m{verdict}\x1b[0m{colon}{rest}"
+    verdict = report.verdict.value.upper()
+    return str(report).replace(f"{verdict}:", f"\x1b[1;{colour}m{verdict}\x1b[0m:", 1)
 
 
 def show(text: str) -> None:

@@ -103,6 +103,10 @@ class Evidence:
     """How many faults the check has seen directly, which no comparison of gradients excuses."""
     uncompiled: bool = False
     """Whether a route that was meant to run compiled did not."""
+    borrowed: bool = False
+    """Whether B had no working run of its own, and is taken to round as A does."""
+    doubtful: bool = False
+    """Whether the runs may not have had the same weights, data or draws."""
     done: Mapping[Experiment, int] = field(default_factory=dict)
     refused: frozenset[Experiment] = frozenset()
 
@@ -113,7 +117,7 @@ class Evidence:
     @property
     def identical(self) -> bool:
         equal = all(not f.gap and f.absent[0] == f.absent[1] for f in self.figures.values())
-        return equal and not self.estimated
+        return equal and not (self.estimated or self.borrowed)
 
     @property
     def top(self) -> float:

@@ -29,7 +29,14 @@ def first_evidence(working: Runs) -> Evidence:
         norms, gap = (distance(x), distance(y)), distance(x, y)
         size = max(a.sizes[name], b.sizes[name])
         figures[name] = Figures(size, (x is None, y is None), norms, gap, norms, gap)
-    return Evidence(figures, (a.unit, b.unit), uncompiled=a.uncompiled or b.uncompiled)
+    doubtful = bool(a.doubts or b.doubts)
+    return Evidence(
+        figures,
+        (a.unit, b.unit),
+        uncompiled=a.uncompiled or b.uncompiled,
+        borrowed=b.borrowed,
+        doubtful=doubtful,
+    )
 
 
 def with_replays(evidence: Evidence, working: Runs, replays: Runs, precision: float) -> Evidence:
@@ -46,6 +53,7 @@ def with_replays(evidence: Evidence, working: Runs, replays: Runs, precision: fl
         constants=_constants(a, b),
         kernels=bool(a.kernels or b.kernels),
         vouched=a.vouched and b.vouched,
+        doubtful=evidence.doubtful or bool(a.doubts or b.doubts),
         estimated=bool(a.uncertainty or b.uncertainty),
     )
 
@@ -59,6 +67,9 @@ def _against(evidence: Evidence, grads: list[Grads]) -> dict[str, Figures]:
     figures = {}
     for name, f in evidence.figures.items():
         a, b, exact_a, exact_b = (g[name] for g in grads)
+        if evidence.borrowed:
+            b = _minus(a, _minus(exact_a, exact_b))
+            f = replace(f, norms=(f.norms[0], distance(b)), gap=distance(exact_a, exact_b))
         figures[name] = replace(
             f,
             replay_norms=(distance(exact_a), distance(exact_b)),

@@ -177,6 +177,8 @@ def _notes(judgement: Judgement) -> list[str]:
     notes = (
         [_NOTES[ruling.reason].format(name=names[ruling.side])] if ruling.reason in _NOTES else []
     )
+    if ruling.reason == "doubtful":
+        notes += dict.fromkeys(doubt for run in judgement.runs for doubt in run.doubts)
     if judgement.pair.unclipped:
         notes.append("These are the gradients before clipping, which hides a part of their gap.")
     if NEARBY in judgement.pair.interventions:

@@ -41,6 +41,8 @@ def decide(evidence: Evidence) -> Ruling | Experiment:
         if evidence.can_try(experiment, times):
             return experiment
     ruling = _ruling(evidence)
+    if evidence.doubtful and not ruling.verdict.ok:
+        ruling = Ruling(Verdict.INCONCLUSIVE, "doubtful")
     if evidence.faults and ruling.verdict.severity < Verdict.MISMATCH.severity:
         return Ruling(Verdict.MISMATCH, "fault")
     if evidence.uncompiled and ruling.verdict.ok:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -284,6 +285,8 @@ def written_names(op: Any) -> tuple[str, ...]:
 @cache
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The kernel of an op that only calls other ops. Inference mode shows those to a mode whole."""
+    if op.namespace == "fsdp":  # Copies, written in Python once for all devices.
+        return partial(op._op_dk, _C.DispatchKey.CPU)
     key = _C.DispatchKey.CompositeImplicitAutograd
     if op.namespace == "prims":  # The compiler's own ops.
         return getattr(op, "impl_aten", None)
@@ -383,3 +386,86 @@ def pass_for(tensor: Any, parameter: Tensor) -> None:
 def communication_hooks(module: Any) -> list[tuple[Any, Any]]:
     """The hooks that a DistributedDataParallel has, each with its state."""
     return list(vars(module).get("_comm_hooks", ()))
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """This rank's plain tensor behind a DTensor, or behind a collective's pending result."""
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    plain: Tensor = tensor.elem if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+    return plain
+
+
+def shard_offset(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part of a DTensor begins in the whole."""
+    utils = importlib.import_module("torch.distributed.tensor._utils")
+    with unobserved():
+        box = utils.compute_local_shape_and_global_offset
+        return tuple(box(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+@contextmanager
+def loaders_intercepted(
+    collator: Callable[[Any], Any], deliver: Callable[[Any, bool, Callable[[], Any]], Any]
+) -> Iterator[None]:
+    """Every DataLoader collates with `collator(loader)`, and hands out what `deliver` returns.
+
+    That is called with the loader, whether a pass over it begins, and the original fetch. Both get
+    a stand-in for the loader, with its `dataset`, its `collate_fn`, and whether it is `batched`.
+    """
+    base: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    start, advance = base.__init__, base.__next__
+
+    def __init__(self: Any, loader: Any) -> None:
+        start(self, loader)
+        parts = {"collate_fn": self._collate_fn, "batched": self._auto_collation}
+        self._intercepted = SimpleNamespace(dataset=loader.dataset, **parts)
+        self._collate_fn = collator(self._intercepted)
+
+    def __next__(self: Any) -> Any:
+        if not hasattr(self, "_intercepted"):
+            return advance(self)
+        return deliver(self._intercepted, not self._num_yielded, partial(advance, self))
+
+    base.__init__, base.__next__ = __init__, __next__
+    try:
+        yield
+    finally:
+        base.__init__, base.__next__ = start, advance
+
+
+def saved_buffers(module: Any) -> dict[str, Tensor]:
+    """A module's own buffers that its `state_dict` holds."""
+    unsaved = module._non_persistent_buffers_set
+    return {k: b for k, b in module.named_buffers(recurse=False) if k not in unsaved}
+
+
+@contextmanager
+def backward_calls(around: Callable[[Any, bool, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Run each backward pass through `around(roots, whether it writes to .grad, run)`."""
+    variable: Any = torch.autograd.Variable
+    engine = variable._execution_engine
+
+    class Engine:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(engine, name)
+
+        def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+            run = partial(engine.run_backward, roots, *args, **kwargs)
+            return around(roots, kwargs.get("accumulate_grad", False), run)
+
+    variable._execution_engine = Engine()
+    try:
+        yield
+    finally:
+        variable._execution_engine = engine
+
+
+def compiled_module(module: Any) -> Any:
+    """The module that `torch.compile` has wrapped in this one, or None."""
+    return vars(module)["_modules"].get("_orig_mod")

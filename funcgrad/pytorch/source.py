@@ -47,6 +47,13 @@ def current_line() -> str:
     return _first_users(traceback.walk_stack(sys._getframe(1)))
 
 
+def script_line() -> str:
+    """The innermost line outside the installed packages, such as a trainer's caller."""
+    frames = list(traceback.walk_stack(sys._getframe(1)))
+    own = [(frame, line) for frame, line in frames if "-packages" not in frame.f_code.co_filename]
+    return _first_users(own) or _first_users(frames)
+
+
 def _applying_line() -> str:
     """Inside the forward of an `autograd.Function`, the line that applied it."""
     if torch.is_grad_enabled():

@@ -38,3 +38,7 @@ def is_shuffle(op: Op) -> bool:
     if op.name == "random_":
         return not op.args[0].ndim and op.args[0].dtype == torch.long
     return op.name == "randperm"
+
+
+def is_dropout(op: Op) -> bool:
+    return any(word in op.name for word in ("dropout", "bernoulli_", "attention", "rnn"))

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad.pytorch.private import BatchNorm, unobserved
 from funcgrad.pytorch.source import current_line
-from funcgrad.replay.draws import DRAWS, is_shuffle
+from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.nudge import nudge_
 from funcgrad.replay.observers.backward_log import DETACHES
@@ -31,7 +31,7 @@ _NEARBY = 2.0**-7
 
 
 @contextmanager
-def expectations(scene: Scene) -> Iterator[None]:
+def expectations(scene: Scene, only_dropout: bool = False) -> Iterator[None]:
     """Replaces each draw by a constant, which for dropout's mask means no dropout."""
 
     def hook(op: Op, proceed: Proceed) -> Any:
@@ -42,7 +42,7 @@ def expectations(scene: Scene) -> Iterator[None]:
         if "attention" in op.name or "rnn" in op.name:
             return proceed(op.where(dropout_p=0.0, dropout=0.0))
         draw = proceed(op)
-        if op.name not in DRAWS or is_shuffle(op):
+        if op.name not in DRAWS or is_shuffle(op) or (only_dropout and not is_dropout(op)):
             return draw
         value = _expectation(op, draw)
         write = _aten.copy_.default if isinstance(value, Tensor) else _aten.fill_.Scalar
@@ -141,6 +141,7 @@ class _Reattached(TorchFunctionMode):
 
 INTERVENTIONS: dict[str, Callable[..., AbstractContextManager[Any]]] = {
     "expectations": expectations,
+    "no_dropout": partial(expectations, only_dropout=True),
     "unshuffled": unshuffled,
     "reseeded_python": reseeded_python,
     "running_statistics": running_statistics,

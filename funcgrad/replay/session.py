@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from funcgrad.pytorch.private import load_compiler, unobserved
+from funcgrad.pytorch.private import load_compiler, local_tensor, unobserved
 from funcgrad.pytorch.source import Locator
 from funcgrad.replay.compiled import Regions
 from funcgrad.replay.crossings import Crossings, unfused_lstm
@@ -19,6 +19,7 @@ from funcgrad.replay.interventions import INTERVENTIONS
 from funcgrad.replay.mode import Hook, Mode, tensors_of
 from funcgrad.replay.nudge import nudge_
 from funcgrad.replay.observers.registry import OBSERVERS
+from funcgrad.replay.resizing import freeing_shadows
 from funcgrad.replay.scene import Scene
 from funcgrad.replay.shadows import Shadows
 from funcgrad.replay.steps import Steps
@@ -48,7 +49,7 @@ class Session:
         self._request, self._hooks = request, hooks
         shadows = _shadows(request, model)
         self.scene = Scene(model, params, inputs, Mode(), shadows, Locator(model))
-        self._steps = Steps(self.scene, request.keep)
+        self.steps = Steps(self.scene, request.keep)
         self._observed: dict[str, Any] = {}
         self._regions = Regions(self.scene, request)
 
@@ -62,12 +63,13 @@ class Session:
                 scene.mode.add(Widening(scene.shadows))
                 scene.mode.add(crossings.lift)
                 stack.enter_context(unfused_lstm())
+                stack.enter_context(freeing_shadows(scene.shadows))
                 stack.enter_context(crossings)
                 stack.callback(SHADOWED.reset, SHADOWED.set(True))
             stack.enter_context(self._regions.following())
             for hook in self._hooks:
                 scene.mode.add(hook)
-            scene.mode.add(self._steps)
+            scene.mode.add(self.steps)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             if request.observers:
                 stack.enter_context(scene.locator.following())
@@ -84,7 +86,7 @@ class Session:
 
     def result(self) -> Run:
         params, shadows = self.scene.params, self.scene.shadows
-        kept = self._steps.gradients()
+        kept = self.steps.gradients()
         with unobserved():
             sketches = {k: kept[k][1] if k in kept else sketch(None, p) for k, p in params.items()}
         unit = max(unit_roundoff(p.dtype) for p in params.values())
@@ -93,13 +95,14 @@ class Session:
             sketches,
             {name: p.numel() for name, p in params.items()},
             max(unit, shadows.unit) if shadows else unit,
-            self._steps.clipping(),
+            self.steps.clipping(),
             frozenset(shadows.constants if shadows else ()),
             tuple(shadows.kernels if shadows else ()),
             observed=self._observed,
             left_out=tuple(self._regions.left_out()),
             compilation=self._regions.log if self._regions.log.regions else None,
             uncompiled=self._regions.uncompiled,
+            parts=self.steps.parts,
         )
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
@@ -107,7 +110,7 @@ class Session:
             for state in optimizer.state.values():
                 for tensor in tensors_of(list(state.values()) if isinstance(state, dict) else []):
                     self.scene.shadows.ignore(tensor)
-        return self._steps.before_step(optimizer, args, kwargs)
+        return self.steps.before_step(optimizer, args, kwargs)
 
     def _nudge_digits(self) -> None:
         """Tensors that have a shadow are nudged there. The others are nudged themselves."""
@@ -123,7 +126,7 @@ def _shadows(request: Request, model: nn.Module) -> Shadows | None:
     if request.precision is None:
         return None
     dtype = getattr(torch, request.precision)
-    weights = [p for p in model.parameters() if p.layout == torch.strided]
+    weights = [local_tensor(p) for p in model.parameters() if p.layout == torch.strided]
     widest_itemsize = min((widest(p.device).itemsize for p in weights), default=math.inf)
     if widest_itemsize < dtype.itemsize:
         raise Unavailable(f"is on a device without {request.precision}")

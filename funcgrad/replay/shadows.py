@@ -144,6 +144,15 @@ class Shadows:
         """Say that a tensor from before the run has no bearing on the gradient."""
         self._is_constant[tensor.untyped_storage()] = False
 
+    def take_as_given(self, storage: Any) -> None:
+        """Say that a storage's values are exact, as those of a batch are."""
+        self._is_constant[storage] = False
+
+    def forget(self, storage: Any) -> None:
+        """A storage has lost its contents."""
+        self._table.pop(storage, None)
+        self.take_as_given(storage)
+
     def _find(self, tensor: Tensor) -> _Shadow | None:
         storage, dtype = tensor.untyped_storage(), tensor.dtype.to_real()
         shadow = self._table.get(storage, {}).get(dtype)

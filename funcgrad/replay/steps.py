@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from funcgrad.pytorch.private import running_node, storage_key, unobserved
+from funcgrad.pytorch.private import is_dtensor, local_tensor, running_node, storage_key, unobserved
 from funcgrad.pytorch.source import called_function
 from funcgrad.replay.mode import Op, Proceed, tensors_of
 from funcgrad.replay.scene import Scene
-from funcgrad.runs.measure import condensed, sketch
+from funcgrad.runs.measure import FINE_SKETCH, SKETCH, condensed
+from funcgrad.runs.shards import Part, part_of, sketch_of_part
 
 Kept = tuple[Tensor, Tensor]
 """A gradient as the request wants it, and its sketch."""
@@ -27,9 +28,15 @@ class Steps:
         """By optimizer, at its last step."""
         self._factors: dict[str, float] = {}
         self._clipped_once = True
+        self.parts: dict[str, Part] = {}
+        self.first_steps_count = False
+        """Whether each gradient is the one that an optimizer was handed first, whatever follows."""
 
     def gradients(self) -> dict[str, Kept]:
         """What `.grad` holds; where it was cleared after a step, what that step was handed."""
+        if self.first_steps_count:
+            first = {k: kept for h in reversed(self._handed.values()) for k, kept in h.items()}
+            return self._read(name for name in self._scene.params if name not in first) | first
         found = self._read(self._scene.params)
         for handed in self._handed.values():
             if not any(found[name][0].any() for name in handed if name in found):
@@ -44,7 +51,7 @@ class Steps:
         """An optimizer's pre-hook. With a closure, the gradients only exist once that has run."""
         closure = kwargs.get("closure", args[1] if args[1:] else None)
         if not callable(closure):
-            self._hand_to(optimizer)
+            self.hand_to(optimizer)
             return None
         watched = self._handing(closure, optimizer)
         if "closure" in kwargs:
@@ -59,12 +66,12 @@ class Steps:
             loss = closure()
             calls += 1
             if calls == 1:  # A line search calls it again at other weights.
-                self._hand_to(optimizer)
+                self.hand_to(optimizer)
             return loss
 
         return watched
 
-    def _hand_to(self, optimizer: Optimizer) -> None:
+    def hand_to(self, optimizer: Optimizer) -> None:
         held = [id(p) for group in optimizer.param_groups for p in group["params"]]
         names = [self._names[key] for key in held if key in self._names]
         # A fused optimizer takes the gradients still scaled, and the scale beside them.
@@ -81,11 +88,15 @@ class Steps:
                 values = self._scene.exact(grad).to_dense()
                 if scale is not None:
                     values = values / scale
-                found[name] = self._kept(values)
+                found[name] = self._kept(values, part_of(grad))
+                if is_dtensor(grad):
+                    self.parts[name] = part_of(grad)
         return found
 
-    def _kept(self, values: Tensor) -> Kept:
-        sketched = sketch(values)
+    def _kept(self, values: Tensor, part: Part) -> Kept:
+        sketched = sketch_of_part(values, part, SKETCH)
+        if self._keep == "fine sketch":
+            return sketch_of_part(values, part, FINE_SKETCH), sketched
         if self._keep == "sketch":
             return sketched, sketched
         return values.clone() if self._keep == "whole" else condensed(values), sketched
@@ -112,6 +123,7 @@ class Steps:
 
 
 def _place(tensor: Tensor) -> object:
+    tensor = local_tensor(tensor)
     if tensor.layout != torch.strided:
         return id(tensor)
     return storage_key(tensor), tensor.storage_offset()

@@ -140,6 +140,8 @@ class Fields:
     """The smallest relative error in one parameter's gradient that this check would have caught."""
     unchecked: tuple[str, ...] = ()
     """Sentences: what the check did not cover."""
+    audited: str | None = None
+    """For an audit: the step, its samples, micro-batches and ranks, and the precision."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parameters", FrozenMap(self.parameters))

@@ -66,6 +66,8 @@ def _findings(report: Fields) -> list[str]:
     kind = "verdict ok" if report.ok else "verdict"
     badge = f'<strong class="{kind}">{report.verdict.value.upper()}</strong>'
     head = f"<p>{badge} {_escape(report.summary)}</p>"
+    if report.audited:
+        head = _paragraph(f"Audited: {report.audited}") + head
     return [head, _paragraph(gap_sentence(report)), *map(_cause, report.causes)]
 
 

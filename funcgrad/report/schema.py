@@ -44,8 +44,9 @@ def report_from_dict(data: object, kind: type[T]) -> T:
 def _encode(value: Any) -> Any:
     if is_dataclass(value):
         items = {field.name: _encode(getattr(value, field.name)) for field in fields(value)}
-        # A cause that was only located is written as it always was.
-        return {k: item for k, item in items.items() if (k, item) != ("remaining", None)}
+        # What has none of these is written as it always was.
+        absent = [("remaining", None), ("audited", None)]
+        return {k: item for k, item in items.items() if (k, item) not in absent}
     if isinstance(value, Verdict):
         return value.value
     if isinstance(value, Mapping):

@@ -9,6 +9,8 @@ from funcgrad.report.tables import Table, figure, paragraph, table_text
 def report_text(report: Fields) -> str:
     head = [f"{report.verdict.value.upper()}: {report.summary}", gap_sentence(report)]
     blocks = ["\n".join(paragraph(line) for line in head if line)]
+    if report.audited:
+        blocks.insert(0, paragraph(report.audited, "Audited: "))
     for cause in report.causes:
         lines = [paragraph(f"[{cause.code}] {cause.message}", "Cause: ")]
         lines += [paragraph(cause.where, "Where: ")] if cause.where else []

@@ -15,10 +15,10 @@ from funcgrad.summation.formats import as_real
 Grads = Mapping[str, Tensor | None]
 Sketches = dict[str, Tensor]
 
-_BLOCK = 2**17
+BLOCK = 2**17
 # Primes, so that no common row length lines up with them. A sketch of width w keeps a norm to
 # about 1 / sqrt(2 w): 6%, 2% and 0.3%.
-_COARSE_SKETCH, _SKETCH, _FINE_SKETCH = 127, 1021, 65521
+_COARSE_SKETCH, SKETCH, FINE_SKETCH = 127, 1021, 65521
 _KEPT_WHOLE = 2**20
 
 
@@ -39,7 +39,7 @@ def distance(a: Tensor | None, b: Tensor | None = None) -> float:
         return 0.0
     if widest(x.device) != torch.float64 or (y is not None and y.device != x.device):
         x, y = x.cpu(), None if y is None else y.cpu()
-    step = _BLOCK if x.is_cpu else 2**24
+    step = BLOCK if x.is_cpu else 2**24
 
     def blocks() -> Iterable[Tensor]:
         for start in range(0, len(x), step):
@@ -61,7 +61,7 @@ def combined(norms: Iterable[float]) -> float:
     return math.hypot(*norms)
 
 
-def sketch(tensor: Tensor | None, like: Tensor | None = None, width: int = _SKETCH) -> Tensor:
+def sketch(tensor: Tensor | None, like: Tensor | None = None, width: int = SKETCH) -> Tensor:
     """At most `width` float64 numbers on the CPU: a linear map that about keeps norms.
 
     Every entry counts, so sums, differences and fits of sketches stand for those of the tensors.
@@ -75,12 +75,12 @@ def sketch(tensor: Tensor | None, like: Tensor | None = None, width: int = _SKET
     values = values if widest(values.device) == torch.float64 else values.cpu()
     if len(values) <= width:
         return values.to("cpu", torch.float64, copy=True)
-    height, step = len(values) // width, max(1, 2 * _BLOCK // width)
+    height, step = len(values) // width, max(1, 2 * BLOCK // width)
     rows, tail = values[: height * width].view(height, -1), values[height * width :]
-    signs = _signs(height).to(values.device)
+    weights = signs(height).to(values.device)
     total = torch.zeros(width, dtype=torch.float64, device=values.device)
     for start in range(0, height, step):
-        total.addmv_(rows[start : start + step].double().T, signs[start : start + step])
+        total.addmv_(rows[start : start + step].double().T, weights[start : start + step])
     total[: len(tail)] += tail
     return total.cpu()
 
@@ -88,7 +88,7 @@ def sketch(tensor: Tensor | None, like: Tensor | None = None, width: int = _SKET
 def condensed(grad: Tensor) -> Tensor:
     """A copy on the CPU; for over a million entries, a sketch that keeps norms to about 0.3%."""
     if grad.numel() > _KEPT_WHOLE:
-        return sketch(grad, width=_FINE_SKETCH)
+        return sketch(grad, width=FINE_SKETCH)
     return flat(grad).to("cpu", copy=True)
 
 
@@ -98,7 +98,7 @@ def coarse(sketched: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def _signs(count: int) -> Tensor:
+def signs(count: int) -> Tensor:
     # A hash instead of a generator, whose draws an observer of random ops would see.
     steps = torch.arange(1, count + 1, dtype=torch.float64, device="cpu")
     noise = torch.sin(steps.square() * 12.9898)

@@ -37,8 +37,9 @@ class Request:
     interventions: tuple[Intervention, ...] = ()
     repeat: int = 0
     """Tells apart requests that must each be run, although they ask the same."""
-    keep: Literal["sketch", "fine", "whole"] = "sketch"
-    """How much of each gradient `Run.grads` holds."""
+    keep: Literal["sketch", "fine sketch", "fine", "whole"] = "sketch"
+    """How much of each gradient `Run.grads` holds. "fine" only sketches the largest ones, and
+    does not suit a sharded model."""
 
     def under(self, *interventions: Intervention) -> Request:
         return replace(self, interventions=(*interventions, *self.interventions))

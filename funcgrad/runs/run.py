@@ -45,6 +45,12 @@ class Run:
     uncompiled: bool = False
     """Whether code that was meant to run compiled ran eagerly, all of it."""
     wrong_ops: tuple[WrongOp, ...] = ()
+    parts: Mapping[str, Any] = field(default_factory=dict)
+    """On one rank of a sharded model, which part of each gradient it holds."""
+    borrowed: bool = False
+    """Whether this is the other side's run, standing in for one that was not made."""
+    doubts: tuple[str, ...] = ()
+    """Sentences: why this run may not have had the same weights, data or draws as the others."""
 
     def renamed(self, old: Mapping[str, str], order: Sequence[str]) -> Run:
         """With the parameters `order`, each of which was called `old[name]`."""
@@ -111,6 +117,8 @@ class Pair:
     """Those that hold for every run."""
     unclipped: bool = False
     """Whether the gradients are taken as they would be without clipping."""
+    dealt: bool = False
+    """Whether the sides are the same code, with the samples grouped differently."""
 
     def run(self, side: int, request: Request) -> Run:
         run = self.sources[side].run(request.under(*self.interventions))

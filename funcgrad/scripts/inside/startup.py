@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import funcgrad
 from funcgrad.scripts.folder import VARIABLE, Start, process_name
 from funcgrad.scripts.journal import Journal
 from funcgrad.scripts.processes import sign_in
@@ -25,17 +26,39 @@ def start() -> None:
     sign_in(folder)
     journal = Journal(folder)
     journal.open()
-    random.seed(os.environ.get("RANK", "0"))
+    random.seed(_seeds().getrandbits(32))
 
     def attach() -> None:
         from funcgrad.scripts.inside.probe import Probe
 
         folder.file("torch", process_name()).touch()
+        sys.modules["torch"].manual_seed(_seeds().getrandbits(32))
         probe = Probe(folder, journal)
         probe.attach()
         atexit.register(probe.script_ended)
 
-    sys.meta_path.insert(0, _AfterImport("torch", attach))
+    def after_torch(name: str) -> Any:
+        # A script may use funcgrad too, whose modules must not be half imported in `attach`.
+        if name in funcgrad.__all__:
+            importlib.import_module("torch")
+        return look_up(name)
+
+    look_up = funcgrad.__getattr__
+    vars(funcgrad)["__getattr__"] = after_torch
+    sys.meta_path[:0] = _AfterImport("torch", attach), _AfterImport("numpy.random", _seed_numpy)
+
+
+def _seeds() -> random.Random:
+    """For a script that sets no seed: the same in each start, and still others on each rank."""
+    processes = sys.modules.get("multiprocessing.process")
+    name = "MainProcess" if processes is None else processes.current_process().name
+    return random.Random(f"{os.environ.get('RANK')} {name}")
+
+
+def _seed_numpy() -> None:
+    seeds, module = _seeds(), sys.modules["numpy.random"]
+    module.seed(seeds.getrandbits(32))
+    module.bit_generator.randbits = seeds.getrandbits  # What default_rng() draws its seed from.
 
 
 class _AfterImport:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from funcgrad.scripts.folder import Start, process_name, receive
-from funcgrad.scripts.launch.waiting import ScriptError, failure, has_all_ranks, no_step, wait
+from funcgrad.scripts.launch.waiting import ScriptError, failure, has_all_ranks, late, no_step, wait
 from funcgrad.scripts.launch.workspace import clean_up, environment, uninterrupted
 from funcgrad.scripts.processes import POLL, kill_group, leased
 
@@ -36,7 +36,7 @@ class Command:
         if start.files("failed"):
             what = receive(start.files("failed")[0])
         elif not in_time:
-            what = f"did not reach the end of optimizer step {step} within {timeout:g} s"
+            what = late(step, timeout)
         elif status:
             what = ending(status)
         else:

@@ -38,6 +38,10 @@ def is_over(start: Start) -> bool:
     return has_all_ranks(start) and (has_all_ranks(start, "after") or bool(start.files("short")))
 
 
+def late(step: int, timeout: float | None) -> str:
+    return f"did not reach the end of optimizer step {step} within the timeout of {timeout:g} s"
+
+
 def no_step(start: Start, step: int) -> str:
     """Why a script that ended by itself, and well, gave no step."""
     reasons = [receive(path) for path in start.files("ended")]

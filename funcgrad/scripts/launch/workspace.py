@@ -18,7 +18,7 @@ from funcgrad.scripts.folder import VARIABLE, Start
 from funcgrad.scripts.journal import undo
 from funcgrad.scripts.processes import end_processes
 
-_PACKAGE = Path(funcgrad.__file__).parent
+PACKAGE = Path(funcgrad.__file__).parent
 
 
 @contextmanager
@@ -26,14 +26,14 @@ def temporary_workspace() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="funcgrad-audit-") as name:
         folder = Path(name).resolve()
         furnish(folder)
-        (folder / "boot" / "funcgrad").symlink_to(_PACKAGE)
+        (folder / "boot" / "funcgrad").symlink_to(PACKAGE)
         yield folder
 
 
 def furnish(folder: Path) -> None:
     (folder / "store").mkdir()
     (folder / "boot").mkdir()
-    shutil.copy(_PACKAGE / "scripts" / "boot" / "sitecustomize.py", folder / "boot")
+    shutil.copy(PACKAGE / "scripts" / "boot" / "sitecustomize.py", folder / "boot")
 
 
 def environment(start: Start) -> dict[str, str]:

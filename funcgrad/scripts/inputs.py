@@ -1,0 +1,60 @@
+"""A summary of what a model was given, whatever the order, grouping and padding of its samples."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from funcgrad.runs.measure import unit_roundoff
+
+_NOISE = 2.0**-6
+"""Of a sum's root of squares. Other data moves the sum by about 1 of that, bfloat16 by 2^-9."""
+
+
+@dataclass
+class Inputs:
+    rows: int = 0
+    calls: int = 0
+    integers: Counter[int] = field(default_factory=Counter)
+    sums: list[float] = field(default_factory=lambda: [0.0] * 4)
+    """Of x, |x|, x^2 and x^4."""
+    unit: float = 0.0
+
+    def note(self, tensor: Tensor) -> None:
+        self.calls += 1
+        # Samples that are packed into one row are at most as many as its tokens.
+        self.rows += next((size for size in tensor.shape[:2] if size > 1), 1)
+        if tensor.is_floating_point():
+            x = tensor.cpu().double().nan_to_num(0.0, 0.0, 0.0)
+            own = [float(f.sum()) for f in (x, x.abs(), x**2, x**4)]
+            self.sums = [a + b for a, b in zip(self.sums, own, strict=True)]
+            self.unit = max(self.unit, unit_roundoff(tensor.dtype))
+        elif not tensor.is_complex():
+            values, counts = torch.unique(tensor.cpu().long(), return_counts=True)
+            self.integers.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+
+    def matches(self, other: Inputs) -> bool:
+        a, b = self.integers, other.integers
+        if sum(a[value] != b[value] for value in a.keys() | b.keys()) > 1:  # One may be padding.
+            return False
+        # Rounding the same few values, such as pixels, does not average out.
+        bias = 0.0 if self.unit == other.unit else 2 * max(self.unit, other.unit)
+        _, size, square, fourth = self.sums
+        allowed = [_NOISE * math.sqrt(square) + bias * size] * 2
+        allowed.append(_NOISE * math.sqrt(fourth) + bias * square)
+        return all(abs(self.sums[i] - other.sums[i]) <= limit for i, limit in enumerate(allowed))
+
+
+def together(parts: Iterable[Inputs]) -> Inputs:
+    total = Inputs()
+    for part in parts:
+        total.rows, total.calls = total.rows + part.rows, total.calls + part.calls
+        total.integers.update(part.integers)
+        total.sums = [a + b for a, b in zip(total.sums, part.sums, strict=True)]
+        total.unit = max(total.unit, part.unit)
+    return total

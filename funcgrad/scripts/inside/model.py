@@ -1,0 +1,112 @@
+"""Finds the script's models and names their tensors, without knowing any trainer."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
+
+from funcgrad.pytorch.private import compiled_module, saved_buffers
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+@dataclass(frozen=True)
+class Model:
+    module: nn.Module
+    params: dict[str, Tensor]
+    """Those that get gradients, or that an optimizer holds."""
+    loose: frozenset[str]
+    """The names of those that belong to no module."""
+    keys: dict[str, str]
+    """For each name, one that stays the same where a script wraps the network differently."""
+    roots: dict[nn.Module, str]
+    """The outermost modules, frozen ones too, with the prefix of their tensors' names."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Every weight and buffer by its key."""
+        found = {name: self.params[name] for name in self.loose}
+        for root, prefix in self.roots.items():
+            found |= {prefix + key: tensor for _, key, tensor in _tensors(root)}
+        return found
+
+
+def held_by(optimizer: Optimizer) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def find_model(optimizers: Sequence[Optimizer], births: Mapping[int, int]) -> Model:
+    """`births` gives the order in which the script made its modules, by their ids."""
+    held = {id(p): p for optimizer in optimizers for p in held_by(optimizer)}
+    roots = _roots(held, births)
+    trained = [root for root in roots if any(id(p) in held for p in root.parameters())]
+    labels = _labels([*trained, *(root for root in roots if root not in trained)])
+    prefixes = {root: "" if trained == [root] else f"{label}." for root, label in labels.items()}
+    params: dict[str, Tensor] = {}
+    keys, seen, tracked = {}, set(), {}
+    for root, prefix in prefixes.items():
+        for name, key, tensor in _tensors(root):
+            is_trainable = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+            if (is_trainable or id(tensor) in held) and id(tensor) not in seen:
+                params[prefix + name], keys[prefix + name] = tensor, prefix + key
+                tracked[labels[root]] = root
+            seen.add(id(tensor))
+    loose = {f"optimized tensor {i}": p for i, p in enumerate(held.values()) if id(p) not in seen}
+    module = next(iter(tracked.values())) if len(tracked) == 1 else nn.ModuleDict(tracked)
+    keys |= {name: name for name in loose}
+    return Model(module, params | loose, frozenset(loose), keys, prefixes)
+
+
+def _roots(held: Mapping[int, Tensor], births: Mapping[int, int]) -> list[nn.Module]:
+    """The outermost modules that the script made, or that its optimizers train."""
+    gc.collect()
+    # Not isinstance, which would make lazy proxies load what they stand for.
+    modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module)]
+    modules = [m for m in modules if "training" in vars(m)]
+    for module in modules:
+        if id(module) in births and hasattr(type(module), "reshard"):
+            module.reshard()  # After a validation, FSDP's root shows its gathered parameters.
+    inner = {id(child) for module in modules for child in module.children()}
+    roots = []
+    for module in sorted(modules, key=lambda m: births.get(id(m), -1)):
+        if id(module) in inner:
+            continue
+        if id(module) in births or any(id(p) in held for p in module.parameters()):
+            roots.append(_unwrapped(module))
+    contained = {id(m) for root in roots for m in root.modules() if m is not root}
+    return [root for root in dict.fromkeys(roots) if id(root) not in contained and _tensors(root)]
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    if isinstance(module, DistributedDataParallel | DataParallel):
+        return _unwrapped(module.module)
+    inner = compiled_module(module)
+    return module if inner is None else _unwrapped(inner)
+
+
+def _labels(roots: Iterable[nn.Module]) -> dict[nn.Module, str]:
+    counts: Counter[str] = Counter()
+    labels = {}
+    for root in roots:
+        kind = type(root).__name__.removeprefix("FSDP")
+        counts[kind] += 1
+        labels[root] = kind if counts[kind] == 1 else f"{kind}_{counts[kind]}"
+    return labels
+
+
+def _tensors(root: nn.Module) -> list[tuple[str, str, Tensor]]:
+    """Each with its name, and with that name less the path that all parameters share."""
+    found: dict[str, Tensor] = {}
+    for path, module in root.named_modules(remove_duplicate=False):
+        parts = [part for part in path.split(".") if part and part not in _WRAPPERS]
+        own = dict(module.named_parameters(recurse=False)) | saved_buffers(module)
+        found |= {".".join([*parts, name]): tensor for name, tensor in own.items()}
+    paths = [name.split(".")[:-1] for name, t in found.items() if isinstance(t, nn.Parameter)]
+    shared = "".join(f"{part}." for part in os.path.commonprefix(paths))
+    return [(name, name.removeprefix(shared), tensor) for name, tensor in found.items()]

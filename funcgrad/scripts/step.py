@@ -1,0 +1,133 @@
+"""The step of one start, with all its ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from funcgrad.report.tables import listing
+from funcgrad.runs.finding import Finding
+from funcgrad.runs.measure import distance
+from funcgrad.runs.ratio import ratio
+from funcgrad.runs.run import Run
+from funcgrad.runs.shards import added_up, disagreement
+from funcgrad.scripts import deal
+from funcgrad.scripts.inputs import Inputs, together
+from funcgrad.scripts.messages import Aftermath, Piece, Record, Survey, Weights
+from funcgrad.scripts.traces import joined
+
+_NEGLIGIBLE = 1e-3
+"""Of the largest gradient: a smaller one may be zero on paper, and hold only noise."""
+
+
+@dataclass(frozen=True)
+class Step:
+    records: Sequence[Record]
+    aftermaths: Sequence[Aftermath]
+    surveys: Sequence[Survey]
+    """From the start that scouted the script."""
+
+    @cached_property
+    def run(self) -> Run:
+        run = added_up(self._ranks)
+        traces = [record.run.observed.get("terms") for record in self.data_ranks]
+        if traces[0] is None:
+            return run
+        is_sharded = any(own.parts for own in self._ranks)
+        trace = joined([t for t in traces if t is not None], list(run.grads), is_sharded)
+        return replace(run, observed={"trace": trace, "terms": trace})
+
+    @cached_property
+    def data_ranks(self) -> list[Record]:
+        """One of each group of ranks that were given the same samples."""
+        found: list[Record] = []
+        for record in self.records:
+            if all(record.inputs != other.inputs for other in found):
+                found.append(record)
+        return found
+
+    @property
+    def inputs(self) -> Inputs:
+        return together(record.inputs for record in self.data_ranks)
+
+    @property
+    def keys(self) -> dict[str, str]:
+        return {name: key for record in self.records for name, key in record.keys.items()}
+
+    @cached_property
+    def obstacle(self) -> str:
+        """Why the step's samples cannot be moved, if they cannot."""
+        hands = [survey.batches for survey in self.surveys]
+        obstacles = [survey.obstacle for survey in self.surveys]
+        if not any(hands):
+            return "untraced" if "untraced" in obstacles else "no loader"
+        if "random collator" in obstacles:
+            return "random collator"
+        if deal.overlap(hands):
+            return "overlap"
+        return "partly used" if 0 < self.inputs.rows < len(deal.samples_of(hands)) else ""
+
+    @property
+    def hands(self) -> deal.Hands:
+        return [() if self.obstacle else survey.batches for survey in self.surveys]
+
+    @property
+    def weights(self) -> list[Weights]:
+        """For the same ranks again."""
+        return [{key: [piece] for key, piece in s.weights.items()} for s in self.surveys]
+
+    @property
+    def whole_weights(self) -> list[Weights]:
+        """For any number of ranks, however they shard."""
+        pieces: dict[str, dict[object, Piece]] = {}
+        for survey in self.surveys:
+            for key, piece in survey.weights.items():
+                pieces.setdefault(key, {}).setdefault(piece.part, piece)
+        return [{key: list(parts.values()) for key, parts in pieces.items()}]
+
+    @property
+    def faults(self) -> list[Finding]:
+        seen = [f for source in (*self.surveys, *self.aftermaths) for f in source.faults]
+        return list({(f.code, f.claims): f for f in reversed(seen)}.values())[::-1]
+
+    def unsynced(self, tolerance: float) -> list[Finding]:
+        norms = {name: distance(grad) for name, grad in self.run.grads.items()}
+        floor = _NEGLIGIBLE * max(norms.values())
+        gaps = {k: ratio(disagreement(self._ranks, k), max(n, floor)) for k, n in norms.items()}
+        names = [name for name, gap in gaps.items() if tolerance < gap < math.inf]
+        if not names:
+            return []
+        facts = {"names": names, "gap": max(gaps[name] for name in names)}
+        return [Finding("unsynced", listing(names), ("unsynced",), facts)]
+
+    @cached_property
+    def split_by_hand(self) -> list[str]:
+        """The plain parameters of which the ranks hold different values, and that are not copies.
+
+        Ranks that never communicate hold copies, whatever their values.
+        """
+        if not any(survey.communicates for survey in self.surveys):
+            return []
+        values: dict[str, dict[object, set[str]]] = {}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for record, survey in zip(self.records, self.surveys, strict=True):
+            for name, key in record.keys.items():
+                if key in survey.weights:
+                    piece = survey.weights[key]
+                    values.setdefault(name, {}).setdefault(piece.part, set()).add(piece.key)
+                    shapes[name] = piece.part.whole
+        split = [k for k, parts in values.items() if any(len(v) > 1 for v in parts.values())]
+        # The bias of a split layer starts as zeros on every rank.
+        layers = {name.rpartition(".")[0] for name in split}
+        biases = [k for k in shapes if k.rpartition(".")[0] in layers and len(shapes[k]) == 1]
+        return list(dict.fromkeys([*split, *biases]))
+
+    @cached_property
+    def _ranks(self) -> list[Run]:
+        runs = []
+        for rank, record in enumerate(self.records):
+            own: Mapping[str, object] = dict.fromkeys(self.split_by_hand, rank)
+            runs.append(replace(record.run, parts={**record.run.parts, **own}))
+        return runs
