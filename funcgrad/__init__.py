@@ -14,7 +14,7 @@ _HOMES = {
     "Gradients": "gradients.rows.result",
     "Report": "report.data",
     "Scan": "gradients.scan.result",
-    "ScriptError": "scripts.launch.waiting",
+    "ScriptError": "scripts.error",
     "Uses": "gradients.uses",
     "Verdict": "report.data",
     "audit": "checks.audit",
@@ -57,7 +57,7 @@ if TYPE_CHECKING:
     from funcgrad.report.data import Cause as Cause
     from funcgrad.report.data import Report as Report
     from funcgrad.report.data import Verdict as Verdict
-    from funcgrad.scripts.launch.waiting import ScriptError as ScriptError
+    from funcgrad.scripts.error import ScriptError as ScriptError
     from funcgrad.summation.accumulator import Accumulator as Accumulator
     from funcgrad.summation.reduce import reduce_sum as reduce_sum
 else:

@@ -29,10 +29,10 @@ from funcgrad.runs.run import Pair, Source, Unavailable
 from funcgrad.scripts import deal
 from funcgrad.scripts.against import align, shared_names
 from funcgrad.scripts.coverage import described, left_out, limits_of_the_deal
+from funcgrad.scripts.error import ScriptError
 from funcgrad.scripts.launch.call import Call
 from funcgrad.scripts.launch.command import Command
 from funcgrad.scripts.launch.machines import Leading, on_shared_folder
-from funcgrad.scripts.launch.waiting import ScriptError
 from funcgrad.scripts.launch.workspace import handling, temporary_workspace
 from funcgrad.scripts.script import Launcher, Script, Setting
 from funcgrad.scripts.source import Borrowing, SameConstants, ScriptSource

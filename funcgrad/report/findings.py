@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
-from funcgrad.report import compiled_claims
+from funcgrad.report import audit_claims, compiled_claims
 from funcgrad.report.fields import Cause
 from funcgrad.report.tables import digits_text, listing
 
@@ -28,6 +28,7 @@ _CONTIGUOUS = "Call .contiguous() on grad_output."
 
 # A claim's sentence, then its remedy if it has one. The last remedy of a finding is the one shown.
 _CLAIMS: dict[str, tuple[str, ...]] = {
+    **audit_claims.CLAIMS,
     **compiled_claims.CLAIMS,
     "closed": ("Without that, the routes agree.",),
     "not closed": ("Without that, a gap remains.",),
@@ -195,66 +196,6 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "layout matters": (
         "backward gives another result when grad_output is not a contiguous tensor of its own.",
         _CONTIGUOUS,
-    ),
-    "clips scaled": (
-        "{function} clips the gradients while they are still multiplied by the GradScaler's "
-        "{scale:g}, so the limit that holds is that many times smaller than the one given.",
-        "Call scaler.unscale_(optimizer) before clipping.",
-    ),
-    "clips each micro-batch": (
-        "{function} clips .grad, a backward pass adds to it, and it is clipped again before the "
-        "optimizer steps. Earlier micro-batches are shrunk more than later ones.",
-        "Clip once, after the last backward pass. With accelerate, under `if sync_gradients:`.",
-    ),
-    "never cleared": (
-        "the gradients of {names:list} are not cleared between two steps, so each step also "
-        "applies those of all earlier steps.",
-        "Call optimizer.zero_grad() once for each step.",
-    ),
-    "no optimizer": (
-        "backward gives gradients to {names:list}, which no optimizer holds.",
-        "Give them to the optimizer, or freeze them with requires_grad_(False).",
-    ),
-    "dropped": (
-        "An optimizer holds tensors that get no gradient and are in no module, of shape "
-        "{shapes:list}.",
-        "Make the optimizer after the last change to the model: replacing a layer, resizing, "
-        "sharding and to_empty() all make new parameters.",
-    ),
-    "never stepped": (
-        "{names:list} get gradients, but their optimizer did not step while others stepped "
-        "{steps} times.",
-        "Call step() on each optimizer.",
-    ),
-    "unsynced": (
-        "the ranks hand different gradients for {names:list} to their optimizers, up to "
-        "{gap:.1e} apart, so their copies of the model drift apart.",
-        "Call the wrapped model and not its .module, run the last backward pass outside no_sync(), "
-        "and all-reduce the gradients of parameters that the wrapper does not hold.",
-    ),
-    "uneven means": (
-        "each of the {count} {pieces} takes its own mean and they count equally, but they hold "
-        "{counts:long} {what}.",
-        "Sum the terms without taking means, and divide once by the whole step's {total:.7g} "
-        "{what}, counted over all micro-batches and ranks.",
-    ),
-    "mean term": ("That mean is one term of the loss: {term}.",),
-    "counts close it": ("Weighted by those counts, the gradients agree.",),
-    "counts close the loss": ("Weighted by those counts, the losses agree.",),
-    "uneven weights": (
-        "the {count} {pieces} do not count alike: with the weights {weights:long}, the gradient "
-        "no longer depends on the deal.",
-        "Divide each by the same number, which is that of the whole step.",
-    ),
-    "depends on its batch": (
-        "in {place}, a sample's result depends on which samples share its micro-batch.",
-        "Compute that on the whole step's samples, for example by gathering its inputs, or make "
-        "it a function of one sample.",
-    ),
-    "other padding": (
-        "The deal also changes how far the samples are padded.",
-        "Mask the padding in pooling, normalisation and the loss, and look for anything else that "
-        "joins the samples of a batch.",
     ),
     "weights differ": (
         "the ranks' weights differ: {count} of them do not hold rank 0's.",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source, Unavailable
-from funcgrad.scripts.launch.waiting import ScriptError
+from funcgrad.scripts.error import ScriptError
 from funcgrad.scripts.messages import Feed
 from funcgrad.scripts.script import Script
 from funcgrad.scripts.step import Step

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from funcgrad.scripts.error import ScriptError
 from funcgrad.scripts.folder import Start, process_name, receive
-from funcgrad.scripts.launch.waiting import ScriptError, failure, has_all_ranks, late, no_step, wait
+from funcgrad.scripts.launch.waiting import failure, has_all_ranks, late, no_step, wait
 from funcgrad.scripts.launch.workspace import clean_up, environment, uninterrupted
 from funcgrad.scripts.processes import POLL, kill_group, leased
 

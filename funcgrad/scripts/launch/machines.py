@@ -16,9 +16,10 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
+from funcgrad.scripts.error import ScriptError
 from funcgrad.scripts.folder import Start, process_name, receive, send
 from funcgrad.scripts.launch.command import Command, ending
-from funcgrad.scripts.launch.waiting import ScriptError, has_all_ranks
+from funcgrad.scripts.launch.waiting import has_all_ranks
 from funcgrad.scripts.launch.workspace import PACKAGE, furnish, uninterrupted
 from funcgrad.scripts.processes import POLL
 

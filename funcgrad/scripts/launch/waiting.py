@@ -5,14 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from funcgrad.scripts.error import ScriptError
 from funcgrad.scripts.folder import Start, receive
 from funcgrad.scripts.processes import POLL
 
 _LINES = 25
-
-
-class ScriptError(RuntimeError):
-    """The audited script failed, ran out of time, or never reached the audited step."""
 
 
 def wait(start: Start, has_ended: Callable[[], bool], timeout: float | None) -> bool:
