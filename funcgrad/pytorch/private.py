@@ -46,6 +46,9 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+without_function_modes: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+
+
 def swap_contents(a: Tensor, b: Tensor) -> None:
     """Exchange values, `.grad` and autograd state, while the Python objects stay the same."""
     torch.clear_autocast_cache()  # Its weak references would block the exchange.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from funcgrad.pytorch.private import (
     composite_kernel,
     is_faking,
     op_name,
+    without_function_modes,
     written_names,
 )
 
@@ -30,20 +31,21 @@ class Op(NamedTuple):
 
     @property
     def is_view(self) -> bool:
-        return bool(self.func.is_view or torch.Tag.inplace_view in self.func.tags)
+        return _is_view(self.func)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return tensors_of([*self.args, *self.kwargs.values()])
+        return tensors_of([*self.args, *self.kwargs.values()] if self.kwargs else self.args)
 
     @property
     def written(self) -> list[Tensor]:
-        return tensors_of([self.get(name) for name in written_names(self.func)])
+        names = written_names(self.func)
+        return tensors_of([self.get(name) for name in names]) if names else []
 
     def get(self, name: str, default: Any = None) -> Any:
         """An argument by its name in the op's schema."""
-        given = dict(zip(argument_names(self.func), self.args, strict=False))
-        return given.get(name, self.kwargs.get(name, default))
+        names = argument_names(self.func)[: len(self.args)]
+        return self.args[names.index(name)] if name in names else self.kwargs.get(name, default)
 
     def where(self, /, **values: Any) -> Op:
         """The op with other values for those of these arguments that it was given."""
@@ -66,11 +68,11 @@ Hook = Callable[[Op, Proceed], Any]
 
 def leaves(tree: Any) -> Iterator[Any]:
     """The items of an op's arguments or results, which nest in lists and tuples only."""
-    if isinstance(tree, (list, tuple)):
-        for item in tree:
+    for item in tree if isinstance(tree, (list, tuple)) else (tree,):
+        if isinstance(item, (list, tuple)):
             yield from leaves(item)
-    else:
-        yield tree
+        else:
+            yield item
 
 
 def tensors_of(tree: Any) -> list[Tensor]:
@@ -90,7 +92,8 @@ class Mode(TorchDispatchMode):
 
     def add(self, hook: Hook) -> None:
         """Put a hook outside of those that are there."""
-        self._chain = partial(_call, hook, self._chain)
+        proceed = self._chain
+        self._chain = lambda op: hook(op, proceed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -102,8 +105,10 @@ class Mode(TorchDispatchMode):
         if composite is not None:
             with self:
                 return composite(*args, **kwargs)
-        return self._chain(Op(func, args, kwargs))
+        with without_function_modes():  # In a backward pass they would see the hooks' own calls.
+            return self._chain(Op(func, args, kwargs))
 
 
-def _call(hook: Hook, proceed: Proceed, op: Op) -> Any:
-    return hook(op, proceed)
+@cache
+def _is_view(func: Any) -> bool:
+    return bool(func.is_view or torch.Tag.inplace_view in func.tags)

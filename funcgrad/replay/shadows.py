@@ -74,8 +74,11 @@ class Shadows:
         shadow = self._find(tensor)
         if shadow is None:
             return self._entering(tensor)
-        self._take_foreign_writes(tensor, shadow)
-        return _like(shadow.wide, tensor)
+        wide = _like(shadow.wide, tensor)
+        simple = shadow.written is None and 0 not in wide.stride()
+        if not (simple and torch.equal(tensor, wide.to(tensor.dtype))):
+            self._take_foreign_writes(tensor, shadow)
+        return wide
 
     def has(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and self._find(tensor) is not None
@@ -102,6 +105,12 @@ class Shadows:
             real = wide.to(dtype)
             self.attach(sparse_parts(real)[1], sparse_parts(wide)[1])
             return real
+        if not (self.follow or self._target) and _fills_storage(wide):
+            real = wide.to(dtype)
+            self.unit = max(self.unit, unit_roundoff(dtype))
+            flat = wide.as_strided((wide.numel(),), (1,), 0)
+            self._table[real.untyped_storage()] = {dtype: _Shadow(flat, None)}
+            return real
         real = torch.empty_strided(wide.shape, wide.stride(), dtype=dtype, device=wide.device)
         self.attach(real, wide)
         self.publish(real)
@@ -114,7 +123,7 @@ class Shadows:
             real, wide = sparse_parts(real)[1], sparse_parts(wide)[1]
         flat = _whole(wide)
         plain = not (wide.is_conj() or wide.is_neg())
-        if plain and len(flat) == len(_whole(real)) and _layout(real) == _layout(wide):
+        if plain and flat.numel() == _whole(real).numel() and _layout(real) == _layout(wide):
             self._add(real, flat)
         else:
             self.writable(real, overwritten=True).copy_(wide)
@@ -156,7 +165,7 @@ class Shadows:
     def _find(self, tensor: Tensor) -> _Shadow | None:
         storage, dtype = tensor.untyped_storage(), tensor.dtype.to_real()
         shadow = self._table.get(storage, {}).get(dtype)
-        if shadow is not None and len(shadow.wide) < storage.nbytes() // dtype.itemsize:
+        if shadow is not None and shadow.wide.numel() < storage.nbytes() // dtype.itemsize:
             grown = _whole(tensor).to(self.dtype)
             grown[: len(shadow.wide)] = shadow.wide
             return self._add(tensor, grown)
@@ -225,6 +234,12 @@ class Shadows:
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _fills_storage(tensor: Tensor) -> bool:
+    """Whether it is real numbers in their order, with nothing else in their storage."""
+    whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return whole and tensor.is_floating_point() and not tensor.is_neg()
 
 
 def _whole(tensor: Tensor) -> Tensor:

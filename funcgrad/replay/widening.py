@@ -163,7 +163,9 @@ class Widening:
             partner = next(partners)
             if id(partner) in stands_for:
                 return stands_for[id(partner)]
-            if not isinstance(own, Tensor) or own.dtype not in self._wider or own.is_meta:
+            if isinstance(own, Tensor) and own.is_meta:
+                return own
+            if not isinstance(own, Tensor) or own.dtype not in self._wider:
                 exact = isinstance(own, Tensor) and own.dtype == shadows.dtype
                 return own if shadows.follow and not exact else partner
             if own.is_sparse or not isinstance(partner, Tensor) or own.shape != partner.shape:

@@ -22,6 +22,7 @@ _COARSE_SKETCH, SKETCH, FINE_SKETCH = 127, 1021, 65521
 _KEPT_WHOLE = 2**20
 
 
+@lru_cache
 def unit_roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
