@@ -19,13 +19,16 @@ from torch import Tensor
 from funcgrad.pytorch.private import is_zero_tensor, negated_view, sparse_parts, storage_key
 from funcgrad.pytorch.source import current_line
 from funcgrad.replay.nudge import is_rounded, nudged
-from funcgrad.runs.measure import unit_roundoff
+from funcgrad.runs.measure import BLOCK, unit_roundoff
 from funcgrad.runs.request import Nudge
 from funcgrad.runs.run import Constant
+from funcgrad.state.memory import allocate
 
 CONSTANT_NUDGE = 2.0**-12
 """Small enough that the gradient answers linearly, and far above a float32 shadow's own noise."""
 _FINGERPRINTED = 4096
+_MAPPED = 2**22
+"""From this many float64 numbers on, malloc asks the system for new pages each time."""
 
 
 @dataclass
@@ -73,10 +76,10 @@ class Shadows:
             )
         shadow = self._find(tensor)
         if shadow is None:
-            return self._entering(tensor)
+            return self._entering(tensor, _for_one_op(tensor, self.wider[tensor.dtype]))
         wide = _like(shadow.wide, tensor)
         simple = shadow.written is None and 0 not in wide.stride()
-        if not (simple and torch.equal(tensor, wide.to(tensor.dtype))):
+        if not (simple and _holds(tensor, wide)):
             self._take_foreign_writes(tensor, shadow)
         return wide
 
@@ -95,7 +98,9 @@ class Shadows:
         shadow = self._find(tensor)
         if shadow is None:
             whole = _whole(tensor)
-            wide = whole.to(self.dtype) if overwritten else self._entering(whole)
+            wide = (
+                whole.to(self.dtype) if overwritten else self._entering(whole, whole.to(self.dtype))
+            )
             shadow = self._add(tensor, wide)
         return _like(shadow.wide, tensor) if overwritten else self.read(tensor)
 
@@ -203,12 +208,11 @@ class Shadows:
         if shadow.written is not None:
             _region(shadow.written, tensor).copy_(real)
 
-    def _entering(self, tensor: Tensor) -> Tensor:
-        """A wide copy of a tensor from before the run."""
+    def _entering(self, tensor: Tensor, wide: Tensor) -> Tensor:
+        """The value of a tensor from before the run, given a wide copy of it."""
         storage = tensor.untyped_storage()
         if storage not in self._is_constant:
             self._is_constant[storage] = self._note_constant(tensor)
-        wide = tensor.to(self.wider[tensor.dtype])
         if wide.is_complex():
             return wide
         if self._target == "digits":
@@ -234,6 +238,24 @@ class Shadows:
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _holds(real: Tensor, wide: Tensor) -> bool:
+    """Whether `real` is `wide`, rounded. On a CPU, blocks that stay in the cache are faster."""
+    if real.numel() <= BLOCK or not real.is_cpu:
+        return torch.equal(real, wide.to(real.dtype))
+    dim = max(range(real.ndim), key=lambda d: real.stride(d) * (real.size(d) > 1))
+    step = max(1, real.size(dim) * BLOCK // real.numel())
+    return all(map(_holds, real.split(step, dim), wide.split(step, dim)))
+
+
+def _for_one_op(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A wide copy that nothing will write to. Most of a large one's cost is in page faults."""
+    dense = tensor.ndim == 2 and (tensor.is_contiguous() or tensor.T.is_contiguous())
+    if tensor.numel() < _MAPPED or not dense:
+        return tensor.to(dtype)
+    memory = allocate((tensor.numel(),), dtype, tensor.device)
+    return memory.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _fills_storage(tensor: Tensor) -> bool:

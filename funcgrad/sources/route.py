@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from funcgrad.inputs.batch import (
 from funcgrad.pytorch.source import describe_error, module_label
 from funcgrad.replay.journal import Journal
 from funcgrad.replay.session import Session
-from funcgrad.runs.request import Intervention, Request
+from funcgrad.runs.request import REPLAY, WORKING, Intervention, Request
 from funcgrad.runs.run import Run, Unavailable
 from funcgrad.state.memory import is_out_of_memory
 from funcgrad.state.preserve import preserved
@@ -44,6 +44,9 @@ class RouteSource:
     neighbours: tuple[Route, ...] = ()
     """The other side's code. What it can reach starts without gradients on this side too."""
     always: tuple[Intervention, ...] = ()
+    _unwritten: set[int] = field(default_factory=set, init=False, compare=False)
+    """Large tensors that the working run left alone. The replay, which needs the most memory,
+    does not copy them, and its journal undoes a write that it makes after all."""
 
     def run(self, request: Request) -> Run:
         """The user's errors and warnings surface from the plain working run, and only from it."""
@@ -69,21 +72,25 @@ class RouteSource:
                 others.append(change)
         request = replace(request, interventions=tuple(others))
         route = self.plain if self.plain and request.observers else self.route
-        with source.sandbox() as (batch, journal):
+        with source.sandbox(request) as (batch, journal):
             with Session(request, self.model, self.params, tensors_in(batch), [journal]) as session:
                 route(self.model, batch)
             run = session.result()
         return replace(run, left_out=(*run.left_out, *self._bypassed()))
 
     @contextmanager
-    def sandbox(self) -> Iterator[tuple[Any, Journal]]:
+    def sandbox(self, request: Request | None = None) -> Iterator[tuple[Any, Journal]]:
         """Yields a copy of the batch, while the model holds copies and has no gradients."""
         found = reach(self.model, self.route, *self.neighbours)
-        with preserved(found), stand_ins(found):
+        shared = self._unwritten if request == REPLAY else set()
+        with preserved(found), stand_ins(found, shared=shared) as unchanged:
             batch = private_copy(self.batch, _own)
-            journal = Journal([*found.tensors, *tensors_in(batch)])
+            copies = [tensor for tensor in found.tensors if id(tensor) not in shared]
+            journal = Journal([*copies, *tensors_in(batch)])
             with journal.keeping():
                 yield batch, journal
+                if request == WORKING:
+                    self._unwritten.update(unchanged())
 
     def _bypassed(self) -> list[str]:
         modules = reach(self.model, self.route).modules

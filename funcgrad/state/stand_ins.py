@@ -8,7 +8,7 @@ DistributedDataParallel hooks into, are parked and never touched.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -19,21 +19,29 @@ from funcgrad.pytorch.private import rebind_hooks, storage_key, swap_contents
 from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.reach import Reach
 
+_LARGE = 2**20
+
 
 class StaleGraphError(ValueError):
     """Gradients flowed into a graph that was built before the copies took over."""
 
 
 @contextmanager
-def stand_ins(found: Reach, *, tensors: Sequence[Tensor] | None = None) -> Iterator[None]:
-    """In the block each tensor holds a copy of its value, and no `.grad`."""
+def stand_ins(
+    found: Reach, *, tensors: Sequence[Tensor] | None = None, shared: Collection[int] = ()
+) -> Iterator[Callable[[], set[int]]]:
+    """In the block each tensor holds a copy of its value, and no `.grad`.
+
+    It yields a function that gives the ids of the large tensors whose copies are still unchanged.
+    Those in `shared` get no memory of their own, so the caller must undo any write to them.
+    """
     tensors = found.tensors if tensors is None else tensors
     # TorchScript holds the contents and not the Python objects.
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in found.modules)
     undo = ExitStack()
-    parked = []
+    parked: list[tuple[Tensor, Tensor]] = []
     try:
-        copies = _copies(tensors)
+        copies = _copies(tensors, shared)
         with uninterrupted():
             for tensor in tensors:
                 undo.callback(setattr, tensor, "grad", tensor.grad)
@@ -46,9 +54,9 @@ def stand_ins(found: Reach, *, tensors: Sequence[Tensor] | None = None) -> Itera
                     swap_contents(tensor, copy.requires_grad_(tensor.requires_grad))
                     undo.callback(_swap_back, tensor, copy)
                     rebind_hooks(tensor)
-                    parked.append(copy)
-        yield
-        if any(original.grad is not None for original in parked):
+                    parked.append((tensor, copy))
+        yield lambda: {id(t) for t, old in parked if t.nbytes > _LARGE and _same(t, old)}
+        if any(original.grad is not None for _, original in parked):
             raise StaleGraphError(
                 "the code backpropagates through a tensor that was computed from the parameters "
                 "before the check began, so it cannot be run again. Compute it inside the function."
@@ -56,6 +64,11 @@ def stand_ins(found: Reach, *, tensors: Sequence[Tensor] | None = None) -> Itera
     finally:
         with uninterrupted():
             undo.close()
+
+
+def _same(tensor: Tensor, original: Tensor) -> bool:
+    alike = (tensor.dtype, tensor.device) == (original.dtype, original.device)
+    return alike and torch.equal(tensor, original)
 
 
 def _swap_back(tensor: Tensor, original: Tensor) -> None:
@@ -69,7 +82,7 @@ def _put_data(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
     tensor.requires_grad = requires_grad
 
 
-def _copies(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+def _copies(tensors: Sequence[Tensor], shared: Collection[int]) -> dict[int, Tensor]:
     """Copies by id. Tensors that share memory, like views of a buffer, still do."""
     groups: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
@@ -78,6 +91,9 @@ def _copies(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     copies = {}
     for group in groups.values():
         first = group[0].detach()
+        if all(id(tensor) in shared for tensor in group):
+            copies |= {id(tensor): tensor.data for tensor in group}
+            continue
         if len(group) == 1:
             copies[id(group[0])] = strided_like(first, first.clone())
             continue

@@ -36,6 +36,7 @@ def test_a_slice_of_the_benchmark(seed):
 
 @pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit|backward hook)")
 @pytest.mark.parametrize("name", sorted(set(ZOO) - {"cached_from_a_parameter", "parameter_hook"}))
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_the_replay_runs_every_model_and_sees_a_tiny_bug(name):
     model, x = ZOO[name].build()
 
