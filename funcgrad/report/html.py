@@ -8,10 +8,18 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from funcgrad.report.fields import Cause, Fields
+from funcgrad.report.fields import Fields
 from funcgrad.report.plots import plot_report
 from funcgrad.report.tables import Table, printable
-from funcgrad.report.text import footnotes, gap_sentence, parameter_table, split_sentence, sum_table
+from funcgrad.report.text import (
+    cause_lines,
+    footnotes,
+    gap_sentence,
+    legend,
+    parameter_table,
+    split_sentence,
+    sum_table,
+)
 
 _NOTEBOOK_ROWS = 200
 # MathJax leaves these classes alone, so a name with dollar signs stays text in a notebook.
@@ -68,12 +76,12 @@ def _findings(report: Fields) -> list[str]:
     head = f"<p>{badge} {_escape(report.summary)}</p>"
     if report.audited:
         head = _paragraph(f"Audited: {report.audited}") + head
-    return [head, _paragraph(gap_sentence(report)), *map(_cause, report.causes)]
+    causes = [_cause(cause_lines(report, cause)) for cause in report.causes]
+    return [head, _paragraph(gap_sentence(report)), *causes]
 
 
-def _cause(cause: Cause) -> str:
-    lines = {"Cause": f"[{cause.code}] {cause.message}", "Where": cause.where, "Fix": cause.remedy}
-    items = [f"<dt>{label}</dt><dd>{_escape(text)}</dd>" for label, text in lines.items() if text]
+def _cause(lines: dict[str, str]) -> str:
+    items = [f"<dt>{label}</dt><dd>{_escape(text)}</dd>" for label, text in lines.items()]
     return f"<dl>{''.join(items)}</dl>"
 
 
@@ -85,6 +93,7 @@ def _details(report: Fields, most: int) -> list[str]:
         if rest := table.rows[table.max_rows :]:
             folded = _table(replace(table, rows=rest, max_rows=most))
             parts.append(f"<details><summary>{len(rest)} more</summary>{folded}</details>")
+        parts.append(_paragraph(legend(table)))
     if report.sums:
         parts += [_table(sum_table(report)), _paragraph(split_sentence(report))]
     notes = [_paragraph(f"{label}: {text}") for label, text in footnotes(report)]

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
-from funcgrad.report.fields import Fields, Verdict
+from funcgrad.report.fields import Cause, Fields, Verdict
 from funcgrad.report.tables import Table, figure, paragraph, table_text
+
+_LEGEND = {
+    "gap": "A gap is the distance between the two gradients, over the larger norm.",
+    "gap in float64": "Rounding vanishes when both are computed again in float64, and a bug stays.",
+    "correct digits": "Correct digits are those that rounding has left in the less accurate one.",
+}
+_NO_REPLAY = 2.0**-16
+"""A relative gap that float32 gradients without a replay may have from rounding alone."""
 
 
 def report_text(report: Fields) -> str:
@@ -12,17 +20,31 @@ def report_text(report: Fields) -> str:
     if report.audited:
         blocks.insert(0, paragraph(report.audited, "Audited: "))
     for cause in report.causes:
-        lines = [paragraph(f"[{cause.code}] {cause.message}", "Cause: ")]
-        lines += [paragraph(cause.where, "Where: ")] if cause.where else []
-        lines += [paragraph(cause.remedy, "Fix:   ")] if cause.remedy else []
-        blocks.append("\n".join(lines))
+        lines = cause_lines(report, cause).items()
+        blocks.append("\n".join(paragraph(text, f"{label + ':':<7}") for label, text in lines))
     if report.parameters:
-        blocks.append(table_text(parameter_table(report)))
+        table = parameter_table(report, only_failed=True)
+        blocks.append(f"{table_text(table)}\n{paragraph(legend(table))}")
     if report.sums and report.verdict is not Verdict.MISMATCH:  # No sum would cure a bug.
         blocks.append(f"{table_text(sum_table(report))}\n{paragraph(split_sentence(report))}")
     foot = [paragraph(text, f"{label}: ") for label, text in footnotes(report)]
     blocks.append("\n".join([*foot, paragraph(report.evidence, "Evidence: ")]))
     return "\n\n".join(blocks)
+
+
+def cause_lines(report: Fields, cause: Cause) -> dict[str, str]:
+    """A remedy is called a fix only if the gap was measured to close with it."""
+    advice = "Fix" if cause.remaining is not None and _is_closed(report) else "Try"
+    lines = {"Cause": f"[{cause.code}] {cause.message}", "Where": cause.where, advice: cause.remedy}
+    return {label: text for label, text in lines.items() if text}
+
+
+def _is_closed(report: Fields) -> bool:
+    if report.verdict is not Verdict.MISMATCH:
+        return True
+    failed = [row for row in report.parameters.values() if not row.verdict.ok]
+    allowed = min((row.allowed for row in failed if row.allowed is not None), default=_NO_REPLAY)
+    return any(c.remaining is not None and c.remaining <= allowed for c in report.causes)
 
 
 def gap_sentence(report: Fields) -> str:
@@ -59,18 +81,26 @@ def split_sentence(report: Fields) -> str:
     )
 
 
-def parameter_table(report: Fields) -> Table:
-    rows = [
-        [
-            name,
-            *map(figure, (row.norm, row.absolute_gap, row.gap, row.replay_gap)),
-            "-" if row.digits is None else f"{row.digits:.1f}",
-            row.verdict.value,
-        ]
-        for name, row in report.worst_first()
-    ]
-    headers = ["parameter", "norm", "abs gap", "rel gap", "in float64", "digits", "verdict"]
-    return Table(headers, rows)
+def parameter_table(report: Fields, only_failed: bool = False) -> Table:
+    """Without the columns that were not measured."""
+    listed = report.worst_first()
+    if only_failed:
+        listed = [(name, row) for name, row in listed if not row.verdict.ok] or listed
+    rows = [row for _, row in listed]
+    columns = {
+        "parameter": [name for name, _ in listed],
+        "gradient norm": [figure(row.norm) for row in rows],
+        "gap": [figure(row.gap) for row in rows],
+        "gap in float64": [figure(row.replay_gap) for row in rows],
+        "correct digits": ["-" if row.digits is None else f"{row.digits:.1f}" for row in rows],
+        "verdict": [row.verdict.value for row in rows],
+    }
+    shown = {h: cells for h, cells in columns.items() if h not in _LEGEND or set(cells) != {"-"}}
+    return Table(list(shown), list(zip(*shown.values(), strict=True)))
+
+
+def legend(table: Table) -> str:
+    return " ".join(_LEGEND[header] for header in table.headers if header in _LEGEND)
 
 
 def sum_table(report: Fields) -> Table:
