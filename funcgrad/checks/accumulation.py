@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.checks.examine import Allow, examine, pair_of, route_sources
+from funcgrad.checks.on_ranks import examine_on_ranks
 from funcgrad.checks.sum_table import SumTable
 from funcgrad.inputs.arguments import LossFn, Names, require_choice, require_count, require_function
 from funcgrad.inputs.batch import count_samples, spans
+from funcgrad.pytorch.parallel import is_sharded
 from funcgrad.report.data import Report
 from funcgrad.sources.loops import in_pieces, whole_batch
 from funcgrad.state.interrupts import interruptible
@@ -99,7 +101,14 @@ def check_accumulation(
     pieces = spans(count_samples(batch), require_count("micro_batch_size", micro_batch_size))
     divisor = len(pieces) if reduction == "mean" else 1
     routes = whole_batch(loss_fn), in_pieces(loss_fn, pieces, divisor)
-    a, b = route_sources(model, routes, batch, params)
+    a, b = route_sources(model, routes, batch, params, sharded=True)
+    names = ("the full batch", "the accumulation")
+    notes = ["The batch makes only one micro-batch, so nothing was accumulated."][len(pieces) - 1 :]
+    if is_sharded(model):
+        report = examine_on_ranks(
+            a, b, allow, "check_accumulation", names=names, pieces="micro-batches"
+        )
+        return replace(report, reduction=reduction, notes=(*report.notes, *notes))
     streams = _Streams(a.params)
 
     # The judge's first run of each route is in the working precision, and fills the table too.
@@ -123,14 +132,10 @@ def check_accumulation(
         replace(a, route=full, plain=routes[0]),
         replace(b, route=accumulated, plain=routes[1]),
     )
-    names = ("the full batch", "the accumulation")
     report = examine(pair_of(*sources, names=names, pieces="micro-batches"), allow)
     report = streams.table().added_to(report, "naive")
-    notes = []
     if streams.stride > 1:
         notes.append(
             f"The summation figures (.sums) are estimated from one entry in {streams.stride}."
         )
-    if len(pieces) == 1:
-        notes.append("The batch makes only one micro-batch, so nothing was accumulated.")
     return replace(report, reduction=reduction, notes=(*report.notes, *notes))

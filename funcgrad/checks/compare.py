@@ -7,7 +7,9 @@ from typing import Any
 from torch import nn
 
 from funcgrad.checks.examine import Allow, examine, pair_of, route_sources
+from funcgrad.checks.on_ranks import examine_on_ranks
 from funcgrad.inputs.arguments import Names, Route, require_function
+from funcgrad.pytorch.parallel import is_sharded
 from funcgrad.report.data import Report
 from funcgrad.state.interrupts import interruptible
 
@@ -21,6 +23,7 @@ def compare(
     *,
     params: Names = None,
     allow: Allow = (),
+    distributed: bool = False,
 ) -> Report:
     """Judge whether two routes give the same gradient, and if not, why.
 
@@ -28,6 +31,9 @@ def compare(
     optimizer and clears them. `allow` names causes to switch off. Both routes start from the
     same weights, buffers and random state, with no gradients, and work on copies. A check that
     passes runs each route twice, once in float64; a failed one runs them more often to find causes.
+
+    With `distributed=True` every rank makes the call, and the routes' communication is live. That
+    always holds for a sharded model.
 
     >>> import torch
     >>> def whole(model, x):
@@ -41,4 +47,7 @@ def compare(
     """
     require_function("route_a", route_a)
     require_function("route_b", route_b)
-    return examine(pair_of(*route_sources(model, (route_a, route_b), batch, params)), allow)
+    a, b = route_sources(model, (route_a, route_b), batch, params, sharded=True)
+    if distributed or is_sharded(model):
+        return examine_on_ranks(a, b, allow, "compare(distributed=True)")
+    return examine(pair_of(a, b), allow)

@@ -19,10 +19,12 @@ from funcgrad.checks.examine import (
     route_sources,
     switched_off,
 )
+from funcgrad.checks.on_ranks import examine_on_ranks
 from funcgrad.inputs.arguments import LossFn, Names, Route, require_function, trainable
 from funcgrad.inputs.batch import count_samples, fingerprint, take
 from funcgrad.inputs.losses import backward_total
 from funcgrad.judge.hearing import hear
+from funcgrad.pytorch.parallel import data_ranks, is_sharded
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.report.data import Report
 from funcgrad.report.tables import listing
@@ -33,6 +35,7 @@ from funcgrad.sources.loops import whole_batch
 from funcgrad.sources.ranks import InStep, data_parallel, own_group
 from funcgrad.sources.route import RouteSource
 from funcgrad.state.interrupts import interruptible
+from funcgrad.state.randomness import global_states, set_global_states
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def check_distributed(
 
     Call it on every rank with the same whole batch; every rank gets the same report. Rank r takes
     the r-th piece, as `torch.tensor_split` cuts them. If `model` is wrapped already, its
-    communication hooks run too. If a rank
+    communication hooks run too. An FSDP2 model is judged as it is sharded. If a rank
     fails or dies, the others raise within `timeout` seconds.
     """
     group = require_group(process_group, "check_distributed")
@@ -73,18 +76,17 @@ def check_distributed(
     gather = partial(gather_objects, group=group, timeout=timeout)
     wrapper = model
     model = model.module if isinstance(model, DistributedDataParallel) else model
-    seeds = gather(torch.get_rng_state())
+    if is_sharded(model):
+        return _check_sharded(model, loss_fn, batch, params, allow, group, timeout)
     with together(group, timeout=timeout):
         require_function("loss_fn", loss_fn)
         shards = _shards(count_samples(batch), group.size())
+        seeds: list[list[Any]] = []
         routes = whole_batch(loss_fn), _ranks_in_turn(loss_fn, shards, seeds)
         allow, shard = allowed_codes(allow), shards[group.rank()]
         whole, played = route_sources(model, routes, batch, params)
-    if len(set(gather(fingerprint(batch)))) > 1:
-        raise ValueError(
-            "batch differs between the ranks. Pass the same whole batch on every rank: "
-            "check_distributed cuts the shards itself."
-        )
+    _require_same(batch, group, timeout)
+    seeds += gather(global_states(_device(model)))
     faults = _differing(gather({k: fingerprint(p) for k, p in model.named_parameters()}))
     with together(group, timeout=timeout):
         unused = _has_unused(whole, loss_fn, shard)
@@ -104,13 +106,55 @@ def check_distributed(
         return examine(replace(pair, sources=(pair.sources[0], observable)), allow)
 
 
+def _check_sharded(
+    model: nn.Module,
+    loss_fn: LossFn,
+    batch: Any,
+    params: Names,
+    allow: Allow,
+    group: dist.ProcessGroup,
+    timeout: float,
+) -> Report:
+    """FSDP2 averages, so the whole batch on every rank gives the gradient of one process."""
+    with together(group, timeout=timeout):
+        require_function("loss_fn", loss_fn)
+        if not (ranks := data_ranks(model)):
+            raise ValueError(
+                "model is tensor parallel only, so its ranks do not share out a batch. Check it "
+                "with compare or check_accumulation."
+            )
+        shards = _shards(count_samples(batch), len(ranks))
+        routes = whole_batch(loss_fn), _on_shard(loss_fn, shards[ranks.index(dist.get_rank())])
+        a, b = route_sources(model, routes, batch, params, sharded=True)
+    _require_same(batch, group, timeout)
+    names = ("the whole batch on every rank", "a shard on each")
+    return examine_on_ranks(
+        a, b, allow, "check_distributed", group, timeout, names=names, pieces="ranks"
+    )
+
+
+def _require_same(batch: Any, group: dist.ProcessGroup, timeout: float) -> None:
+    if len(set(gather_objects(fingerprint(batch), group, timeout=timeout))) > 1:
+        raise ValueError(
+            "batch differs between the ranks. Pass the same whole batch on every rank: "
+            "check_distributed cuts the shards itself."
+        )
+
+
+def _device(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def _on_shard(loss_fn: LossFn, shard: range) -> Route:
+    return lambda model, batch: backward_total(
+        loss_fn(model, take(batch, count_samples(batch), shard))
+    )
+
+
 def _has_unused(whole: RouteSource, loss_fn: LossFn, shard: range) -> bool:
     """A rehearsal without DDP, in which the user's errors surface while no rank waits."""
-
-    def alone(model: nn.Module, batch: Any) -> None:
-        backward_total(loss_fn(model, take(batch, count_samples(batch), shard)))
-
-    run = replace(whole, route=alone, params=trainable(whole.model)).run(Request())
+    alone = replace(whole, route=_on_shard(loss_fn, shard), params=trainable(whole.model))
+    run = alone.run(Request())
     return any(grad is None for grad in run.grads.values())
 
 
@@ -123,10 +167,10 @@ def _shards(size: int, ranks: int) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(ends)]
 
 
-def _ranks_in_turn(loss_fn: LossFn, shards: list[range], seeds: list[torch.Tensor]) -> Route:
+def _ranks_in_turn(loss_fn: LossFn, shards: list[range], seeds: list[list[Any]]) -> Route:
     def route(model: nn.Module, batch: Any) -> None:
         for shard, seed in zip(shards, seeds, strict=True):
-            torch.set_rng_state(seed)
+            set_global_states(seed, _device(model))
             backward_total(loss_fn(model, take(batch, shards[-1].stop, shard)), len(shards))
 
     return route

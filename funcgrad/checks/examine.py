@@ -79,11 +79,11 @@ def worded(finding: Finding) -> Cause:
 
 
 def route_sources(
-    model: nn.Module, routes: Sequence[Route], batch: Any, params: Names
+    model: nn.Module, routes: Sequence[Route], batch: Any, params: Names, sharded: bool = False
 ) -> list[RouteSource]:
     require_samples(batch)
     initialise_lazy(model, lambda: routes[0](model, private_copy(batch)))
-    selected = trainable(model, params)
+    selected = trainable(model, params, sharded=sharded)
     return [RouteSource(model, selected, r, batch, neighbours=tuple(routes)) for r in routes]
 
 

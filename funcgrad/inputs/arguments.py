@@ -10,28 +10,36 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from funcgrad.pytorch.parallel import reshard
+
 LossFn = Callable[[Any, Any], Any]
 Route = Callable[[Any, Any], object]
 Names = str | Iterable[str] | None
 
 
-def trainable(model: nn.Module, params: Names = None) -> dict[str, Tensor]:
+def trainable(
+    model: nn.Module, params: Names = None, *, sharded: bool = False
+) -> dict[str, Tensor]:
     """The trainable parameters that `params` selects, in the model's order, tied ones once."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, but it is a {type(model).__name__}. "
             "Wrap loose tensors in an nn.ParameterDict."
         )
+    reshard(model)
     found: dict[str, Tensor] = {n: p for n, p in model.named_parameters() if p.requires_grad}
     if not found:
         raise ValueError(
             "model has no trainable parameter. Call requires_grad_(True) on those to differentiate."
         )
     for name, parameter in found.items():
-        if hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened"):
+        if (not sharded and hasattr(parameter, "device_mesh")) or hasattr(
+            parameter, "_fsdp_flattened"
+        ):
             raise TypeError(
                 f"parameter {name!r} of model is sharded over ranks, which this call cannot take. "
-                "Pass the model before it is sharded, or check the script with funcgrad audit."
+                "Pass the model before it is sharded. compare, check_accumulation, "
+                "check_distributed and funcgrad audit take FSDP2 and tensor parallel models."
             )
         if not nn.parameter.is_lazy(parameter) and parameter.is_inference():
             raise ValueError(

@@ -1,12 +1,12 @@
-"""One step of real DistributedDataParallel, as a source that every rank asks at once."""
+"""Sources that every rank asks at once, and one step of real DistributedDataParallel."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
@@ -16,41 +16,70 @@ from funcgrad.gradients.stateless import LossModule
 from funcgrad.inputs.arguments import LossFn, Route
 from funcgrad.inputs.batch import count_samples, take
 from funcgrad.inputs.losses import total_loss
-from funcgrad.pytorch.private import communication_hooks
+from funcgrad.pytorch.parallel import copy_hooks
 from funcgrad.ranks import RankError, gather_objects, together
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source, Unavailable
+from funcgrad.runs.shards import added_up, holders_of
+
+T = TypeVar("T")
+_FAREWELL = 10.0
+"""Seconds that a failed rank tries to tell the others, who may be waiting in the user's code."""
 
 
 @dataclass(frozen=True)
 class InStep:
-    """Every rank runs the request, and all get rank 0's run. So all go on to ask the same."""
+    """Every rank runs the request, and all get the same run. So all go on to ask the same.
+
+    Shards add up. Where ranks hold copies of a gradient, the run has number `copy` of them.
+    """
 
     source: Source
     group: dist.ProcessGroup
     timeout: float
+    sharded: bool = False
+    copy: int = 0
+    join: Callable[[Sequence[Run]], Mapping[str, Any]] = lambda runs: runs[0].observed
+    """What was observed, from what each rank has."""
 
     def run(self, request: Request) -> Run:
-        answer: Run | str
+        own = self._own(request)
+        layouts = self._gather(replace(own, grads=dict.fromkeys(own.grads), sketches={}))
+        names = [
+            name
+            for name in own.grads
+            for ranks in holders_of(layouts, name)
+            if ranks[self.copy % len(ranks)] == self.group.rank()
+        ]
+        chosen = self._gather(replace(own.renamed({k: k for k in names}, names), observed={}))
+        parts = [replace(run, parts=own.parts) for run, own in zip(chosen, layouts, strict=True)]
+        whole = added_up(parts).renamed({k: k for k in own.grads}, list(own.grads))
+        return replace(whole, observed=self.join(layouts) if request.observers else {})
+
+    def on_each(self, request: Request) -> list[Run]:
+        """Every rank's own run, with its sketches for gradients."""
+        own = self._own(request)
+        return self._gather(replace(own, grads=own.sketches, observed={}))
+
+    def _own(self, request: Request) -> Run:
+        if self.sharded and request.keep != "sketch":
+            request = replace(request, keep="fine sketch")
+        refusal = None
+        try:
+            own = self.source.run(request)
+        except Unavailable as error:
+            refusal = error
+        except BaseException:
+            with together(self.group, timeout=min(_FAREWELL, self.timeout)):
+                raise
         with together(self.group, timeout=2 * self.timeout):
-            try:
-                answer = self.source.run(request)
-            except Unavailable as error:
-                answer = str(error)
-        shared = answer if not self.group.rank() or isinstance(answer, str) else _summary(answer)
-        answers = gather_objects(shared, self.group, timeout=self.timeout)
-        runs = [run for run in answers if isinstance(run, Run)]
-        if len(runs) < len(answers):
-            raise Unavailable(next(text for text in answers if isinstance(text, str)))
-        return replace(
-            runs[0],
-            constants=frozenset().union(*(run.constants for run in runs)),
-            kernels=tuple(dict.fromkeys(place for run in runs for place in run.kernels)),
-        )
+            pass
+        for text in filter(None, self._gather(refusal and str(refusal))):
+            raise refusal or Unavailable(text)
+        return own
 
-
-def _summary(run: Run) -> Run:
-    return replace(run, grads={}, sketches={}, observed={})
+    def _gather(self, item: T) -> list[T]:
+        return gather_objects(item, self.group, timeout=self.timeout)
 
 
 def data_parallel(
@@ -64,8 +93,7 @@ def data_parallel(
         wrapped = DistributedDataParallel(
             module, process_group=group, find_unused_parameters=unused, init_sync=False
         )
-        for hook, state in communication_hooks(wrapper):
-            wrapped.register_comm_hook(state, hook)
+        copy_hooks(wrapper, wrapped)
         wrapped(take(batch, count_samples(batch), shard)).backward()
 
     return route

@@ -22,6 +22,8 @@ from funcgrad.inputs.batch import (
     take,
     tensors_in,
 )
+from funcgrad.pytorch.parallel import gathered, renew_reducer
+from funcgrad.pytorch.private import local_tensor
 from funcgrad.pytorch.source import describe_error, module_label
 from funcgrad.replay.journal import Journal
 from funcgrad.replay.session import Session
@@ -44,6 +46,8 @@ class RouteSource:
     neighbours: tuple[Route, ...] = ()
     """The other side's code. What it can reach starts without gradients on this side too."""
     always: tuple[Intervention, ...] = ()
+    communicates: bool = False
+    """Whether DistributedDataParallel is live, so that every rank has to run the route."""
     _unwritten: set[int] = field(default_factory=set, init=False, compare=False)
     """Large tensors that the working run left alone. The replay, which needs the most memory,
     does not copy them, and its journal undoes a write that it makes after all."""
@@ -83,20 +87,24 @@ class RouteSource:
         """Yields a copy of the batch, while the model holds copies and has no gradients."""
         found = reach(self.model, self.route, *self.neighbours)
         shared = self._unwritten if request == REPLAY else set()
-        with preserved(found), stand_ins(found, shared=shared) as unchanged:
+        with preserved(found, self.communicates), stand_ins(found, shared=shared) as unchanged:
             batch = private_copy(self.batch, _own)
             copies = [tensor for tensor in found.tensors if id(tensor) not in shared]
-            journal = Journal([*copies, *tensors_in(batch)])
+            own = [*map(local_tensor, copies), *gathered(found.modules), *tensors_in(batch)]
+            journal = Journal(own)
+            for module in found.modules if self.communicates else ():
+                if isinstance(module, DistributedDataParallel):
+                    renew_reducer(module)
             with journal.keeping():
                 yield batch, journal
                 if request == WORKING:
                     self._unwritten.update(unchanged())
 
     def _bypassed(self) -> list[str]:
-        modules = reach(self.model, self.route).modules
+        modules = [] if self.communicates else reach(self.model, self.route).modules
         return [
             f"The communication of DistributedDataParallel around {module_label('', m.module)}, "
-            "and its hooks: each rank was judged alone."
+            "and its hooks: each rank was judged alone. compare(..., distributed=True) runs them."
             for m in modules
             if isinstance(m, DistributedDataParallel)
         ]

@@ -38,13 +38,14 @@ class Saved:
 
 
 @contextmanager
-def preserved(found: Reach) -> Iterator[Saved]:
+def preserved(found: Reach, communicates: bool = False) -> Iterator[Saved]:
     """Run user code with gradients on, then undo what it did to everything but tensors' values."""
     saved = Saved(found)
     switches = Switches()
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            saved.bypass_ddp()
+            if not communicates:
+                saved.bypass_ddp()
             yield saved
     finally:
         with uninterrupted():

@@ -59,6 +59,21 @@ class _DeviceGenerator:
         self._module.set_rng_state(state, self._device)
 
 
+def global_states(device: torch.device) -> list[Any]:
+    """Of the global generators, in a form that another rank can take for its own device."""
+    return [_get(generator) for generator in _globals(device)]
+
+
+def set_global_states(states: list[Any], device: torch.device) -> None:
+    for generator, state in zip(_globals(device), states, strict=True):
+        _set(generator, state)
+
+
+def _globals(device: torch.device) -> list[Any]:
+    own = [] if device.type == "cpu" else [_DeviceGenerator(device.type, device.index or 0)]
+    return [torch.default_generator, random, np.random, *own]
+
+
 def _started_devices(kind: str) -> list[_DeviceGenerator]:
     module = torch.get_device_module(kind)
     # Asking for the state would start a device that the user has not used.

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from funcgrad.pytorch.parallel import fsdp_state
 from funcgrad.pytorch.private import accumulate_hooks, forward_hooks, gradient_hooks
 
 _MAX_DEPTH = 6
@@ -89,6 +90,7 @@ def reach(model: nn.Module, *functions: object) -> Reach:
             queue.extend((value, 1) for value in vars(item).values())
         elif depth < _MAX_DEPTH:
             queue.extend((child, depth + 1) for child in _children(item, found))
+    found.helpers += fsdp_state(found.modules)
     return found
 
 

@@ -15,7 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.inputs.batch import strided_like
-from funcgrad.pytorch.private import rebind_hooks, storage_key, swap_contents
+from funcgrad.pytorch.parallel import put_local, unsynced_aside
+from funcgrad.pytorch.private import (
+    is_dtensor,
+    local_tensor,
+    rebind_hooks,
+    storage_key,
+    swap_contents,
+)
 from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.reach import Reach
 
@@ -41,11 +48,17 @@ def stand_ins(
     undo = ExitStack()
     parked: list[tuple[Tensor, Tensor]] = []
     try:
-        copies = _copies(tensors, shared)
+        copies = _copies([t for t in tensors if not is_dtensor(t)], shared)
         with uninterrupted():
+            undo.enter_context(unsynced_aside(found.modules))
             for tensor in tensors:
                 undo.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = None
+                if is_dtensor(tensor):  # FSDP holds views of its memory, which so has to stay.
+                    undo.callback(put_local, tensor, local_tensor(tensor))
+                    undo.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
+                    undo.enter_context(backed_up([local_tensor(tensor).detach()]))
+                    continue
                 copy = copies.pop(id(tensor))
                 if scripted or type(tensor) not in (Tensor, nn.Parameter):
                     undo.callback(_put_data, tensor, tensor.data, tensor.requires_grad)

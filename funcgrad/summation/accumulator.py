@@ -1,12 +1,15 @@
 """Gradient accumulation by a named summation method, in one process or across ranks."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
+from funcgrad.pytorch.private import is_dtensor, local_tensor, shard_offset
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.summation.checkpoint import restored, saved
 from funcgrad.summation.merge import total_over_ranks
@@ -31,6 +34,7 @@ class Accumulator:
 
     With a `process_group`, every rank must call `finish()`, which sums (it does not average) over
     the ranks and waits up to `timeout` seconds for them. Without one, nothing is communicated.
+    Of a DTensor parameter, as in FSDP2 and tensor parallelism, each rank sums its own part.
 
     For each element of a parameter the state takes 4 bytes (naive), 8 (Kahan, Neumaier), up to
     4 log2(n + 1) (pairwise) or about 16 (exact). Float64 doubles all but the last.
@@ -50,7 +54,7 @@ class Accumulator:
         model: nn.Module,
         *,
         method: str = "neumaier",
-        process_group: ProcessGroup | None = None,
+        process_group: dist.ProcessGroup | None = None,
         timeout: float = 600.0,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -71,12 +75,13 @@ class Accumulator:
     def add(self) -> None:
         """Move each trainable parameter's `.grad` into its running sum, leaving None.
 
-        This never communicates. If it fails, each gradient is either in its sum or still in
-        `.grad`, so calling it again completes the work.
+        If it fails, each gradient is either in its sum or still in `.grad`, so calling it again
+        completes the work. It only communicates for a DTensor that is not placed as its parameter.
         """
         for name, parameter in self._parameters().items():
             if not parameter.requires_grad or (grad := parameter.grad) is None:
                 continue
+            grad = _own_part(grad, parameter)
             stream = self._sums.get(name) or self._empty_sum(parameter)
             sparse_dims = min(grad.sparse_dim(), self._sparse_dims.get(name, grad.ndim))
             stream.add(grad.to_dense())
@@ -106,26 +111,37 @@ class Accumulator:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's unfinished sums. Later calls do not change the result."""
-        return saved(self._method, self._sums, self._sparse_dims)
+        state = saved(self._method, self._sums, self._sparse_dims)
+        return state | {"offsets": self._offsets()} if self._offsets() else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the sums with saved ones, copied to their parameters' devices."""
         empty = {name: self._empty_sum(value) for name, value in self._parameters().items()}
-        self._sums, self._sparse_dims = restored(state_dict, self._method, empty)
+        sums = restored(state_dict, self._method, empty)
+        if state_dict.get("offsets", {}) != self._offsets():
+            raise ValueError(
+                "state_dict holds the sums of other shards than this rank has. Save one on each "
+                "rank, and load it on the same rank of the same mesh."
+            )
+        self._sums, self._sparse_dims = sums
+
+    def _offsets(self) -> dict[str, tuple[int, ...]]:
+        return {k: shard_offset(p) for k, p in self._parameters().items() if is_dtensor(p)}
 
     def _parameters(self) -> dict[str, nn.Parameter]:
         parameters = dict(self._model.named_parameters())
         for name, parameter in parameters.items():
-            if parameter.requires_grad and hasattr(parameter, "device_mesh"):
-                raise TypeError(
-                    f"parameter {name!r} is sharded, but Accumulator needs whole parameters. "
-                    "Use DistributedDataParallel, or an unwrapped model with process_group=."
+            if self._group is not None and _is_spread_over(parameter, self._group):
+                raise ValueError(
+                    f"parameter {name!r} is sharded over ranks of process_group, whose gradients "
+                    "are reduced already. Leave process_group out, or pass the group of the "
+                    "ranks that hold the same shard."
                 )
         return parameters
 
     def _empty_sum(self, parameter: Tensor) -> RunningSum:
         dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-        shape = () if nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+        shape = () if nn.parameter.is_lazy(parameter) else tuple(local_tensor(parameter).shape)
         return RunningSum(self._method, True, shape=shape, dtype=dtype, device=parameter.device)
 
     def _settled_parameters(self) -> dict[str, nn.Parameter]:
@@ -133,7 +149,7 @@ class Accumulator:
         parameters = self._parameters()
         for name, parameter in parameters.items():
             grad = parameter.grad
-            if parameter.requires_grad and grad is not None and grad.to_dense().any():
+            if parameter.requires_grad and grad is not None and local_tensor(grad).to_dense().any():
                 raise RuntimeError(
                     f"parameter {name!r} has a gradient that was not added. Call add() after "
                     "every backward pass, and zero_grad() after every optimizer step."
@@ -156,7 +172,7 @@ class Accumulator:
         return _Offer({"method": self._method} | settings, keys, self._sparse_dims)
 
     def _merge(
-        self, parameters: Mapping[str, Tensor], offer: _Offer, group: ProcessGroup
+        self, parameters: Mapping[str, Tensor], offer: _Offer, group: dist.ProcessGroup
     ) -> dict[str, Tensor]:
         offers = gather_objects(offer, group, timeout=self._timeout)
         _check_alike(offers)
@@ -184,7 +200,25 @@ def _check_alike(offers: list[_Offer]) -> None:
                 )
 
 
-def _as_grad(total: Tensor, parameter: Tensor, sparse_dims: int) -> Tensor:
+def _is_spread_over(parameter: Any, group: dist.ProcessGroup) -> bool:
+    if not (parameter.requires_grad and is_dtensor(parameter)):
+        return False
+    mesh = set(parameter.device_mesh.mesh.flatten().tolist())
+    return len(mesh.intersection(dist.get_process_group_ranks(group))) > 1
+
+
+def _own_part(grad: Any, parameter: Any) -> Tensor:
+    if is_dtensor(grad) and grad.placements != parameter.placements:
+        grad = grad.redistribute(placements=parameter.placements, async_op=False)
+    own: Tensor = grad.to_local() if is_dtensor(grad) else grad
+    return own
+
+
+def _as_grad(total: Tensor, parameter: Any, sparse_dims: int) -> Tensor:
+    if is_dtensor(parameter):
+        grad = torch.empty_like(parameter, dtype=total.dtype, requires_grad=False)
+        local_tensor(grad).copy_(total)
+        return grad
     if sparse_dims:
         return total.to_sparse(sparse_dims)
     if parameter.is_contiguous():

@@ -5,9 +5,11 @@ So each rank receives one slice of every rank's state, sums it by the named meth
 rounded result. Every element is rounded by one rank, and all ranks end with the same bits.
 """
 
+from __future__ import annotations
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from funcgrad.ranks import all_gather, all_to_all, together
 from funcgrad.summation.formats import from_real, real_length, widened
@@ -17,7 +19,7 @@ from funcgrad.summation.stream import RunningSum
 
 
 def total_over_ranks(
-    stream: RunningSum, keys: list[int], group: ProcessGroup, *, timeout: float
+    stream: RunningSum, keys: list[int], group: dist.ProcessGroup, *, timeout: float
 ) -> Tensor:
     """The total of all ranks' widened streams, which may be empty but must know their shape.
 

@@ -1,0 +1,102 @@
+"""Judges two routes that communicate. Every rank calls it, and gets the same report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+
+from funcgrad.checks.examine import Allow, examine, pair_of, switched_off, worded
+from funcgrad.judge.allowances import FLOOR
+from funcgrad.judge.hearing import judge
+from funcgrad.pytorch.parallel import is_sharded
+from funcgrad.ranks import require_group
+from funcgrad.report.data import Report
+from funcgrad.report.fields import Verdict
+from funcgrad.report.tables import listing
+from funcgrad.runs.finding import Finding
+from funcgrad.runs.measure import distance
+from funcgrad.runs.ratio import ratio
+from funcgrad.runs.request import REPLAY, WORKING, Request
+from funcgrad.runs.run import Remembered, Run, Unavailable, first_run
+from funcgrad.runs.shards import disagreement, holders_of
+from funcgrad.scripts.traces import joined
+from funcgrad.sources.ranks import InStep, own_group
+from funcgrad.sources.route import RouteSource
+
+
+def examine_on_ranks(
+    a: RouteSource,
+    b: RouteSource,
+    allow: Allow,
+    caller: str,
+    group: dist.ProcessGroup | None = None,
+    timeout: float = 600.0,
+    **description: Any,
+) -> Report:
+    """Where ranks hold copies of a gradient that differ, each is judged, and the worst counts."""
+    group, changes = require_group(group, caller), switched_off(allow)
+    pair, sharded = pair_of(a, b, **description), is_sharded(a.model)
+    join = partial(_observed, sharded)
+    with own_group(group, timeout) as own:
+        sides = [
+            InStep(Remembered(replace(side, communicates=True)), own, timeout, sharded, join=join)
+            for side in (a, b)
+        ]
+        for side in sides:
+            first_run(side, WORKING.under(*changes))
+        apart = [_apart(side, WORKING.under(*changes)) for side in sides]
+        copies = max(count for gaps in apart for count, _ in [(1, 0.0), *gaps.values()])
+        pairs = [
+            replace(pair, sources=(replace(sides[0], copy=i), replace(sides[1], copy=i)))
+            for i in range(copies)
+        ]
+        worst = 0
+        if copies > 1:
+            verdicts = [judge(p.under(*changes).remembered()).ruling.verdict for p in pairs]
+            worst = max(range(copies), key=lambda i: verdicts[i].severity)
+        unsynced = [_unsynced(side, REPLAY.under(*changes)) if copies > 1 else {} for side in sides]
+        found = [
+            Finding("unsynced", f"{pair.names[i]}: {listing(only)}", ("unsynced",), facts)
+            for i in (0, 1)
+            if (only := [name for name in unsynced[i] if name not in unsynced[1 - i]])
+            for facts in [{"names": only, "gap": max(unsynced[i][name] for name in only)}]
+        ]
+        report = examine(pairs[worst], allow, causes=not found)
+    if report.verdict is Verdict.MISMATCH:
+        report = replace(report, causes=(*map(worded, found), *report.causes))
+    if both := [name for name in unsynced[0] if name in unsynced[1]]:
+        note = f"On both routes the ranks end with different gradients for {listing(both)}."
+        report = replace(report, notes=(*report.notes, note))
+    return report
+
+
+def _apart(side: InStep, request: Request) -> dict[str, tuple[int, float]]:
+    """For each gradient whose copies differ: how many there are, and their relative distance."""
+    ranks = side.on_each(request)
+    found = {}
+    for name in ranks[0].grads:
+        if gap := disagreement(ranks, name):
+            norm = max(distance(run.grads[name]) for run in ranks)
+            found[name] = max(map(len, holders_of(ranks, name))), ratio(gap, norm)
+    return found
+
+
+def _unsynced(side: InStep, request: Request) -> dict[str, float]:
+    try:
+        return {name: gap for name, (_, gap) in _apart(side, request).items() if gap > FLOOR}
+    except Unavailable:
+        return {}
+
+
+def _observed(sharded: bool, ranks: Sequence[Run]) -> Mapping[str, Any]:
+    names = list(ranks[0].grads)
+    return {
+        kind: joined([run.observed[kind] for run in ranks], names, sharded)
+        if kind in ("trace", "terms")
+        else first
+        for kind, first in ranks[0].observed.items()
+    }
