@@ -11,14 +11,14 @@ from typing import Any
 
 from funcgrad.judge.allowances import allowances
 from funcgrad.judge.damage import WORSE
-from funcgrad.judge.hearing import Judgement
+from funcgrad.judge.hearing import Judgement, hear
 from funcgrad.report.fields import Verdict
 from funcgrad.runs.compilation import Compilation, compiled_as
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.measure import combined, distance
 from funcgrad.runs.ratio import ratio
 from funcgrad.runs.request import Intervention, Request
-from funcgrad.runs.run import SIDES, Pair, Run, Unavailable
+from funcgrad.runs.run import SIDES, Pair, Run, Source, Unavailable
 
 _EAGER, _AS_IT_IS = compiled_as("not at all"), compiled_as("as it is")
 _CALM = Intervention("expectations")
@@ -101,6 +101,33 @@ def compiled(judgement: Judgement) -> tuple[list[Finding], Judgement]:
         if route.is_wrong(route.compiled):
             findings.append(_miscompiled(route))
     return findings, replace(judgement, pair=pair.under(_EAGER))
+
+
+@dataclass(frozen=True)
+class _Uncompiled:
+    source: Source
+
+    def run(self, request: Request) -> Run:
+        return self.source.run(replace(request, interventions=(*request.interventions, _EAGER)))
+
+
+def shared_compilation(judgement: Judgement) -> list[Finding]:
+    """Two compiled routes agree if the compiler is wrong in both, so one is also run eagerly."""
+    logs = [run.compilation for run in judgement.runs]
+    if None in logs or not judgement.ruling.verdict.ok or judgement.evidence.estimated:
+        return []
+    source, changes = judgement.pair.sources[0], judgement.pair.interventions
+    if _log(judgement.runs[0]).draws and _CALM not in changes:
+        changes = (*changes, _CALM)
+    pair = Pair((_Uncompiled(source), source), ("eager code", "each route"), interventions=changes)
+    with suppress(Unavailable):
+        against = hear(pair)
+        if against.ruling.verdict is Verdict.MISMATCH:
+            route = _Route(against, pair, 1)
+            if _draws_otherwise(route):
+                route = _Route(against, pair.under(_CALM), 1)
+            return [_miscompiled(route)] if route.is_wrong(route.compiled) else []
+    return []
 
 
 def _draws_otherwise(route: _Route) -> bool:

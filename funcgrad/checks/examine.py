@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from funcgrad.causes.compiled import shared_compilation
 from funcgrad.causes.explain import explain
+from funcgrad.causes.kernel import wrong_kernels
 from funcgrad.inputs.arguments import Names, Route, require_choice, trainable
 from funcgrad.inputs.batch import count_samples, private_copy, require_samples
-from funcgrad.judge.hearing import judge
+from funcgrad.judge.hearing import judge, with_faults
 from funcgrad.judge.reporting import report_of
 from funcgrad.report.data import Cause, Report
 from funcgrad.report.findings import cause_of
@@ -59,8 +61,11 @@ def examine(
     for source in pair.sources:
         first_run(source, WORKING.under(*pair.interventions))
     judgement = judge(pair, len(faults))
+    shared = [*wrong_kernels(judgement), *shared_compilation(judgement)]
+    if shared:
+        judgement = with_faults(judgement, len(shared))
     report = report_of(judgement)
-    findings = [*faults, *(explain(judgement) if causes else ())]
+    findings = [*faults, *shared, *(explain(judgement) if causes else ())]
     stubborn = [
         f"allow= could not switch off the {finding.code} in {finding.where}."
         for finding in findings

@@ -85,6 +85,14 @@ def hear(pair: Pair, faults: int = 0) -> Judgement:
     return Judgement(pair, wanted, evidence, base, refusals)
 
 
+def with_faults(judgement: Judgement, count: int) -> Judgement:
+    """With faults that were only seen afterwards."""
+    evidence = replace(judgement.evidence, faults=judgement.evidence.faults + count)
+    ruling = decide(evidence)
+    assert isinstance(ruling, Ruling)  # Faults call for no experiment.
+    return replace(judgement, ruling=ruling, evidence=evidence)
+
+
 def request_for(experiment: Experiment, precision: Precision | None, count: int = 0) -> Request:
     return {
         Experiment.REPLAY: REPLAY,

@@ -13,13 +13,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from funcgrad.pytorch.private import next_sequence_number, running_node, sequence_number
+from funcgrad.pytorch.private import called_by_autograd_engine, next_sequence_number, running_node, sequence_number
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -42,9 +43,18 @@ def _first_users(frames: Iterable[tuple[Any, int]]) -> str:
     return ""
 
 
+def _stack() -> Iterator[tuple[FrameType, int]]:
+    """A device's backward pass runs in a worker thread, for another thread that waits for it."""
+    yield from traceback.walk_stack(sys._getframe())
+    for frame in sys._current_frames().values() if running_node() is not None else ():
+        frames = list(traceback.walk_stack(frame))
+        if any(called_by_autograd_engine(caller) for caller, _ in frames):
+            yield from frames
+
+
 def current_line() -> str:
     """`file.py:12` for the innermost frame outside PyTorch and funcgrad."""
-    return _first_users(traceback.walk_stack(sys._getframe(1)))
+    return _first_users(_stack())
 
 
 def script_line() -> str:

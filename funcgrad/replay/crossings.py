@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,14 +12,12 @@ from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.graph import BACKWARDS
 from funcgrad.pytorch.private import (
     physical,
-    recurrent_functions,
     see_through,
     transform_level,
     unobserved,
 )
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.shadows import Shadows
-from funcgrad.state.preserve import patched
 
 _BACKWARDS = {function: see_through(function) for function in BACKWARDS}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
@@ -86,16 +82,3 @@ class Crossings(TorchFunctionMode):
         elif self._exported:
             self._shadows.settle(result, "NumPy")
         return result
-
-
-@contextmanager
-def unfused_lstm() -> Iterator[None]:
-    """The CPU's fused LSTM has no float64 kernel, and its plain form has."""
-    fused, mkldnn = recurrent_functions().lstm, torch.backends.mkldnn
-
-    def lstm(*args: Any) -> Any:
-        with mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
-            return fused(*args)
-
-    with patched(recurrent_functions(), "lstm", lstm):
-        yield

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad.replay.mode import Op
+from funcgrad.replay.mode import Op, tensors_of
+from funcgrad.state.randomness import RandomState, state_bytes
 
 DRAWS = {
     *("rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),
@@ -27,8 +29,17 @@ def is_random(op: Op) -> bool:
     return True
 
 
+def is_draw(op: Op) -> bool:
+    """A fused kernel's backward op only uses the numbers of its forward op again."""
+    return op.name in DRAWS or (is_random(op) and "backward" not in op.name)
+
+
 def drawn(op: Op, result: Any) -> Tensor:
-    """The random part of an op's result."""
+    """The random part of an op's result. For a fused kernel, what decides that: size and state."""
+    if op.name not in DRAWS:
+        states = (generator.get_state() for generator in RandomState().torch_generators())
+        marks = [tensors_of(result)[0].numel(), zlib.crc32(b"".join(map(state_bytes, states)))]
+        return torch.tensor(marks, device="cpu")
     draw: Tensor = result[1] if op.name == "native_dropout" else result
     return draw
 

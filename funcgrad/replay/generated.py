@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from funcgrad.pytorch.inductor import Graph, own_draw
-from funcgrad.replay.mode import Mode
+from funcgrad.replay.attention import FusedAttention
+from funcgrad.replay.mode import Mode, tensors_of
 from funcgrad.replay.nudge import nudged
 from funcgrad.replay.shadows import Shadows
 from funcgrad.replay.widening import Widening
@@ -74,9 +75,10 @@ def _errors(
     random.restore()
     plain = graph.listing.run(copies(inputs), _step)
     random.restore()
-    shadows, mode = Shadows(torch.float64, (), None, False), Mode()
+    given, mode = copies(inputs), Mode()
+    shadows = Shadows(torch.float64, tensors_of(given), None, False)
     mode.add(Widening(shadows))
-    given = copies(inputs)
+    mode.add(FusedAttention(shadows))
     with mode:
         shadowed = graph.listing.run(given, _step)
     errors = {}

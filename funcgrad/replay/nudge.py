@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from funcgrad.runs.measure import in_float64
 from funcgrad.state.memory import widest
 from funcgrad.summation.formats import as_real
 
@@ -29,9 +30,11 @@ def nudge_(tensor: Tensor, seed: int, size: float = 0.0) -> Tensor:
     if (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided:
         values = as_real(tensor.detach())
         size = max(size, 1.5 * torch.finfo(values.dtype).eps)
-        values.copy_(nudged(values.to(widest(values.device)), size, seed))
+        values.copy_(nudged(in_float64(values), size, seed).to(values.dtype))
     return tensor
 
 
 def _mantissa(values: Tensor) -> Tensor:
+    if widest(values.device) != torch.float64:  # Such a device lacks this op too.
+        return _mantissa(values.cpu()).to(values.device)
     return values.frexp().mantissa.abs()

@@ -35,4 +35,4 @@ class Scene:
 
     def sketch(self, tensor: Tensor, width: int = SKETCH) -> Tensor:
         with unobserved():
-            return sketch_of_part(self.exact(tensor), part_of(tensor), width)
+            return sketch_of_part(self.exact(tensor), part_of(tensor), width).cpu()

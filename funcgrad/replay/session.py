@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,12 +12,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from funcgrad.pytorch.private import load_compiler, local_tensor, unobserved
 from funcgrad.pytorch.source import Locator
+from funcgrad.replay.attention import FusedAttention
 from funcgrad.replay.compiled import Regions
-from funcgrad.replay.crossings import Crossings, unfused_lstm
+from funcgrad.replay.crossings import Crossings
 from funcgrad.replay.interventions import INTERVENTIONS
 from funcgrad.replay.mode import Hook, Mode, tensors_of
 from funcgrad.replay.nudge import nudge_
 from funcgrad.replay.observers.registry import OBSERVERS
+from funcgrad.replay.op_check import OpCheck
+from funcgrad.replay.recurrent import unfused_recurrence
 from funcgrad.replay.resizing import freeing_shadows
 from funcgrad.replay.scene import Scene
 from funcgrad.replay.shadows import Shadows
@@ -26,8 +28,7 @@ from funcgrad.replay.steps import Steps
 from funcgrad.replay.widening import Widening
 from funcgrad.runs.measure import sketch, unit_roundoff
 from funcgrad.runs.request import Request
-from funcgrad.runs.run import Run, Unavailable
-from funcgrad.state.memory import widest
+from funcgrad.runs.run import Run
 from funcgrad.summation.formats import SHADOWED
 
 
@@ -52,6 +53,7 @@ class Session:
         self.steps = Steps(self.scene, request.keep)
         self._observed: dict[str, Any] = {}
         self._regions = Regions(self.scene, request)
+        self._ops = OpCheck(self.scene, request)
 
     def __enter__(self) -> Session:
         load_compiler()
@@ -61,17 +63,22 @@ class Session:
             if scene.shadows is not None:
                 crossings = Crossings(scene.shadows)
                 scene.mode.add(Widening(scene.shadows))
+                scene.mode.add(FusedAttention(scene.shadows))
                 scene.mode.add(crossings.lift)
-                stack.enter_context(unfused_lstm())
+                stack.enter_context(unfused_recurrence())
                 stack.enter_context(freeing_shadows(scene.shadows))
                 stack.enter_context(crossings)
                 stack.callback(SHADOWED.reset, SHADOWED.set(True))
+            if self._ops.is_wanted:
+                scene.mode.add(self._ops)
             stack.enter_context(self._regions.following())
             for hook in self._hooks:
                 scene.mode.add(hook)
             scene.mode.add(self.steps)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             if request.observers:
+                # Autograd numbers its nodes by thread, and observers find places by those numbers.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(scene.locator.following())
             for change in request.interventions:
                 stack.enter_context(INTERVENTIONS[change.name](scene, *change.arguments))
@@ -89,19 +96,22 @@ class Session:
         kept = self.steps.gradients()
         with unobserved():
             sketches = {k: kept[k][1] if k in kept else sketch(None, p) for k, p in params.items()}
-        unit = max(unit_roundoff(p.dtype) for p in params.values())
+            constants = shadows.constants.found() if shadows else frozenset()
+            kernels = shadows.kernels() if shadows else ()
+        unit = max(self._ops.unit, *(unit_roundoff(p.dtype) for p in params.values()))
         return Run(
             {name: kept[name][0] if name in kept else None for name in params},
             sketches,
             {name: p.numel() for name, p in params.items()},
             max(unit, shadows.unit) if shadows else unit,
             self.steps.clipping(),
-            frozenset(shadows.constants if shadows else ()),
-            tuple(shadows.kernels if shadows else ()),
+            constants,
+            kernels,
             observed=self._observed,
             left_out=tuple(self._regions.left_out()),
             compilation=self._regions.log if self._regions.log.regions else None,
             uncompiled=self._regions.uncompiled,
+            wrong_ops=tuple(self._ops.wrong.values()),
             parts=self.steps.parts,
         )
 
@@ -127,7 +137,4 @@ def _shadows(request: Request, model: nn.Module) -> Shadows | None:
         return None
     dtype = getattr(torch, request.precision)
     weights = [local_tensor(p) for p in model.parameters() if p.layout == torch.strided]
-    widest_itemsize = min((widest(p.device).itemsize for p in weights), default=math.inf)
-    if widest_itemsize < dtype.itemsize:
-        raise Unavailable(f"is on a device without {request.precision}")
     return Shadows(dtype, weights, request.nudge, request.follow)

@@ -7,8 +7,7 @@ shadow is its own exact value.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,15 +17,14 @@ from torch import Tensor
 
 from funcgrad.pytorch.private import is_zero_tensor, negated_view, sparse_parts, storage_key
 from funcgrad.pytorch.source import current_line
-from funcgrad.replay.nudge import is_rounded, nudged
-from funcgrad.runs.measure import BLOCK, unit_roundoff
+from funcgrad.replay.constants import Constants
+from funcgrad.replay.nudge import nudged
+from funcgrad.runs.measure import BLOCK, on_host, unit_roundoff
 from funcgrad.runs.request import Nudge
-from funcgrad.runs.run import Constant
-from funcgrad.state.memory import allocate
+from funcgrad.state.memory import allocate, widest
 
 CONSTANT_NUDGE = 2.0**-12
 """Small enough that the gradient answers linearly, and far above a float32 shadow's own noise."""
-_FINGERPRINTED = 4096
 _MAPPED = 2**22
 """From this many float64 numbers on, malloc asks the system for new pages each time."""
 
@@ -40,7 +38,7 @@ class _Shadow:
 
 class Shadows:
     def __init__(
-        self, dtype: torch.dtype, weights: Iterable[Tensor], nudge: Nudge | None, follow: bool
+        self, dtype: torch.dtype, weights: Sequence[Tensor], nudge: Nudge | None, follow: bool
     ) -> None:
         self.dtype, self.follow = dtype, follow
         narrow = {torch.float16, torch.bfloat16, torch.float32} - {dtype}
@@ -49,14 +47,24 @@ class Shadows:
             self.wider[torch.complex64] = torch.complex128
         self.unit = unit_roundoff(dtype)
         """Of the narrowest dtype seen."""
-        self.constants: set[Constant] = set()
-        self.kernels: dict[str, None] = {}
+        self.hosted = any(widest(w.device).itemsize < dtype.itemsize for w in weights)
+        """Whether the shadows are on the CPU, because the model's device lacks their dtype."""
+        self.constants = Constants(weights)
+        self._kernels: dict[tuple[str, torch.device | None], Tensor | None] = {}
+        """With each place on a device, whether anything was written there after all."""
         self._target, self._seed = (nudge.target, nudge.seed) if nudge else ("", 0)
         self._table: WeakKeyDictionary[Any, dict[torch.dtype, _Shadow]] = WeakKeyDictionary()
-        self._is_constant: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
-        self._weights: dict[int, list[Tensor]] = defaultdict(list)
-        for weight in weights:
-            self._weights[weight.untyped_storage().nbytes()].append(weight)
+        self._is_constant: WeakKeyDictionary[Any, Tensor | None] = WeakKeyDictionary()
+
+    def kernels(self) -> tuple[str, ...]:
+        """Where values came from code that the replay cannot follow."""
+        asked = {key: flag for key, flag in self._kernels.items() if flag is not None}
+        answers = dict(zip(asked, on_host([flag.view(1) for flag in asked.values()]), strict=True))
+        return tuple(dict.fromkeys(key[0] for key in self._kernels if answers.get(key, True)))
+
+    def near(self, tensor: Tensor) -> Tensor:
+        """The tensor on the device of the shadows."""
+        return tensor.cpu() if self.hosted and not tensor.is_meta else tensor
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor's exact value, as a view of its shadow if it has one."""
@@ -64,11 +72,11 @@ class Shadows:
             return tensor
         self.unit = max(self.unit, unit_roundoff(tensor.dtype))
         if is_zero_tensor(tensor):
-            return tensor.new_zeros(tensor.shape, dtype=self.wider[tensor.dtype])
+            return self.near(tensor.new_zeros(tensor.shape)).to(self.wider[tensor.dtype])
         if tensor.is_sparse:
             indices, values = sparse_parts(tensor)
             return torch.sparse_coo_tensor(
-                indices,
+                self.near(indices),
                 self.read(values),
                 tensor.shape,
                 is_coalesced=tensor.is_coalesced(),
@@ -76,9 +84,9 @@ class Shadows:
             )
         shadow = self._find(tensor)
         if shadow is None:
-            return self._entering(tensor, _for_one_op(tensor, self.wider[tensor.dtype]))
+            return self._entering(tensor, _for_one_op(self.near(tensor), self.wider[tensor.dtype]))
         wide = _like(shadow.wide, tensor)
-        simple = shadow.written is None and 0 not in wide.stride()
+        simple = shadow.written is None and tensor.is_cpu and 0 not in wide.stride()
         if not (simple and _holds(tensor, wide)):
             self._take_foreign_writes(tensor, shadow)
         return wide
@@ -98,10 +106,8 @@ class Shadows:
         shadow = self._find(tensor)
         if shadow is None:
             whole = _whole(tensor)
-            wide = (
-                whole.to(self.dtype) if overwritten else self._entering(whole, whole.to(self.dtype))
-            )
-            shadow = self._add(tensor, wide)
+            wide = self.near(whole).to(self.dtype)
+            shadow = self._add(tensor, wide if overwritten else self._entering(whole, wide))
         return _like(shadow.wide, tensor) if overwritten else self.read(tensor)
 
     def rounded(self, wide: Tensor, dtype: torch.dtype) -> Tensor:
@@ -139,14 +145,15 @@ class Shadows:
         assert shadow is not None
         real, wide = _region(_whole(tensor), tensor), _region(shadow.wide, tensor)
         if not self.follow:
-            real.copy_(self._rounded_anew(wide, real.dtype))
+            values = self._rounded_anew(wide, real.dtype)
+            real.copy_(values.to(real.dtype) if self.hosted else values)
         if shadow.written is not None:
             _region(shadow.written, tensor).copy_(real)
 
     def settle(self, tensor: Tensor, kernel: str = "") -> None:
         """Take a tensor's value as exact: a random draw, or else the result of `kernel`."""
         if kernel:
-            self.kernels[" at ".join(filter(None, [kernel, current_line()]))] = None
+            self._kernels[" at ".join(filter(None, [kernel, current_line()])), None] = None
         if tensor.dtype in self.wider and tensor.layout == torch.strided and not tensor.is_meta:
             self.unit = max(self.unit, unit_roundoff(tensor.dtype))
             self.writable(tensor, overwritten=True)
@@ -156,11 +163,11 @@ class Shadows:
 
     def ignore(self, tensor: Tensor) -> None:
         """Say that a tensor from before the run has no bearing on the gradient."""
-        self._is_constant[tensor.untyped_storage()] = False
+        self._is_constant[tensor.untyped_storage()] = None
 
     def take_as_given(self, storage: Any) -> None:
         """Say that a storage's values are exact, as those of a batch are."""
-        self._is_constant[storage] = False
+        self._is_constant[storage] = None
 
     def forget(self, storage: Any) -> None:
         """A storage has lost its contents."""
@@ -171,14 +178,14 @@ class Shadows:
         storage, dtype = tensor.untyped_storage(), tensor.dtype.to_real()
         shadow = self._table.get(storage, {}).get(dtype)
         if shadow is not None and shadow.wide.numel() < storage.nbytes() // dtype.itemsize:
-            grown = _whole(tensor).to(self.dtype)
+            grown = self.near(_whole(tensor)).to(self.dtype)
             grown[: len(shadow.wide)] = shadow.wide
             return self._add(tensor, grown)
         return shadow
 
     def _add(self, tensor: Tensor, wide: Tensor) -> _Shadow:
         apart = self.follow or bool(self._target)
-        shadow = _Shadow(wide, _whole(tensor).clone() if apart else None)
+        shadow = _Shadow(wide, self.near(_whole(tensor)).clone() if apart else None)
         self._table.setdefault(tensor.untyped_storage(), {})[tensor.dtype.to_real()] = shadow
         return shadow
 
@@ -189,18 +196,23 @@ class Shadows:
         return nudged(wide, unit_roundoff(dtype), self._seed)
 
     def _take_foreign_writes(self, tensor: Tensor, shadow: _Shadow) -> None:
-        real = _region(_whole(tensor), tensor)
+        real = self.near(_region(_whole(tensor), tensor))
         left = shadow.wide if shadow.written is None else shadow.written
         expected = _region(left, tensor).to(real.dtype)
-        if torch.equal(real, expected):
+        if real.is_cpu and torch.equal(real, expected):
             return
         changed = (real != expected) & ~(real.isnan() & expected.isnan())
-        if changed.any():
-            self.kernels[f"a write from outside PyTorch's ops before {current_line()}"] = None
-            self._adopt(tensor, shadow, changed, noisy=True)
+        found = changed.any()
+        if real.is_cpu and not found:
+            return
+        # On a device, asking would make the host wait at every op.
+        key = f"a write from outside PyTorch's ops before {current_line()}", real.device
+        known = self._kernels.get(key)
+        self._kernels[key] = found if known is None else known | found
+        self._adopt(tensor, shadow, changed, noisy=True)
 
     def _adopt(self, tensor: Tensor, shadow: _Shadow, where: Tensor | None, noisy: bool) -> None:
-        real, wide = _region(_whole(tensor), tensor), _region(shadow.wide, tensor)
+        real, wide = self.near(_region(_whole(tensor), tensor)), _region(shadow.wide, tensor)
         values = real.to(self.dtype)
         if noisy:
             values = self._rounded_anew(values, real.dtype)
@@ -212,28 +224,15 @@ class Shadows:
         """The value of a tensor from before the run, given a wide copy of it."""
         storage = tensor.untyped_storage()
         if storage not in self._is_constant:
-            self._is_constant[storage] = self._note_constant(tensor)
+            self._is_constant[storage] = self.constants.note(_whole(tensor), tensor.numel() == 1)
         if wide.is_complex():
             return wide
         if self._target == "digits":
             return nudged(wide, 3 * unit_roundoff(self.dtype), self._seed)
-        if self._target == "constants" and self._is_constant[storage]:
-            return nudged(wide, CONSTANT_NUDGE, self._seed)
+        counts = self._is_constant[storage]
+        if self._target == "constants" and counts is not None:
+            return torch.where(self.near(counts), nudged(wide, CONSTANT_NUDGE, self._seed), wide)
         return wide
-
-    def _note_constant(self, tensor: Tensor) -> bool:
-        """The model's weights are exact by definition, also where a replica holds them."""
-        values, alike = _whole(tensor), self._weights.get(tensor.untyped_storage().nbytes(), [])
-        if any(storage_key(weight) == storage_key(tensor) for weight in alike):
-            return False
-        if any(w.device == tensor.device and torch.equal(_whole(w), values) for w in alike):
-            return False
-        if not any(is_rounded(block.float()).any() for block in values.split(2**20)):
-            return False
-        sample = values[:: 1 + len(values) // _FINGERPRINTED].cpu().double()
-        mark = f"{len(values)} {float(sample.nan_to_num(0, 0, 0).sum()):.12g}"
-        self.constants.add(Constant(mark, unit_roundoff(values.dtype), tensor.numel() == 1))
-        return True
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -241,8 +240,8 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _holds(real: Tensor, wide: Tensor) -> bool:
-    """Whether `real` is `wide`, rounded. On a CPU, blocks that stay in the cache are faster."""
-    if real.numel() <= BLOCK or not real.is_cpu:
+    """Whether `real` is `wide`, rounded. Blocks that stay in the cache are faster."""
+    if real.numel() <= BLOCK:
         return torch.equal(real, wide.to(real.dtype))
     dim = max(range(real.ndim), key=lambda d: real.stride(d) * (real.size(d) > 1))
     step = max(1, real.size(dim) * BLOCK // real.numel())

@@ -13,7 +13,7 @@ from funcgrad.pytorch.private import is_dtensor, local_tensor, running_node, sto
 from funcgrad.pytorch.source import called_function
 from funcgrad.replay.mode import Op, Proceed, tensors_of
 from funcgrad.replay.scene import Scene
-from funcgrad.runs.measure import FINE_SKETCH, SKETCH, condensed
+from funcgrad.runs.measure import FINE_SKETCH, SKETCH, condensed, on_host
 from funcgrad.runs.shards import Part, part_of, sketch_of_part
 
 Kept = tuple[Tensor, Tensor]
@@ -87,11 +87,18 @@ class Steps:
                     continue
                 values = self._scene.exact(grad).to_dense()
                 if scale is not None:
-                    values = values / scale
+                    values = values / scale.to(values.device)
                 found[name] = self._kept(values, part_of(grad))
                 if is_dtensor(grad):
                     self.parts[name] = part_of(grad)
-        return found
+            return self._on_host(found)
+
+    def _on_host(self, found: dict[str, Kept]) -> dict[str, Kept]:
+        sketches = on_host([sketched for _, sketched in found.values()])
+        grads = sketches if self._keep == "sketch" else [grad for grad, _ in found.values()]
+        if self._keep != "whole":
+            grads = on_host(grads)
+        return dict(zip(found, zip(grads, sketches, strict=True), strict=True))
 
     def _kept(self, values: Tensor, part: Part) -> Kept:
         sketched = sketch_of_part(values, part, SKETCH)

@@ -22,6 +22,8 @@ from funcgrad.state.memory import is_out_of_memory
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _POINT_TO_POINT = {"send", "recv_", "recv_any_source_"}
+_WITH_WORKSPACE = {"_cudnn_rnn", "_cudnn_rnn_backward", "miopen_rnn", "miopen_rnn_backward"}
+"""The backward op reads bytes that only suit the dtype in which the forward op ran."""
 _STEPS = {"sgn", "sign", "round", "floor", "ceil", "trunc"}
 _KINKS = {"threshold_backward", "hardtanh_backward", "leaky_relu_backward"}
 
@@ -57,7 +59,9 @@ class Widening:
         return self._widened(op, proceed)
 
     def _can_widen(self, op: Op) -> bool:
-        if any(t.is_sparse for t in op.written):
+        if any(t.is_sparse for t in (op.tensors if self._shadows.hosted else op.written)):
+            return False
+        if op.name in _WITH_WORKSPACE:
             return False
         return all(
             t.layout in (torch.strided, torch.sparse_coo) and not t.is_nested for t in op.tensors
@@ -69,6 +73,8 @@ class Widening:
         if plan is not None and plan.plain:
             return proceed(op)
         follow, real = self._shadows.follow, None
+        if self._shadows.hosted:
+            plan = None  # Only the op itself tells on which device its results belong.
         if not written and (plan is None or follow):
             real = proceed(op)
             if self._is_plain(op, real):
@@ -112,17 +118,18 @@ class Widening:
             if isinstance(value, torch.dtype):
                 return self._wider.get(value, value)
             if not isinstance(value, Tensor):
-                return value
+                moves = shadows.hosted and isinstance(value, torch.device) and value.type != "meta"
+                return torch.device("cpu") if moves else value
             if id(value) not in ids or value.is_meta:
-                return shadows.read(value)
+                return shadows.near(shadows.read(value))
             if value.dtype not in self._wider:
-                return value.clone() if shadows.follow else value
+                return shadows.near(value.clone() if shadows.follow else value)
             only_written = id(value) in unread and sum(t is value for t in op.tensors) == 1
             return shadows.writable(value, only_written)
 
         wide = op.map(widen)
         if shadows.follow and (op.name in _STEPS or op.name in _KINKS):
-            wide = wide.where(self=op.get("self").to(wide.get("self").dtype))
+            wide = wide.where(self=shadows.near(op.get("self")).to(wide.get("self").dtype))
         return wide.where(half_to_float=False) if "softmax" in op.name else wide
 
     def _run(self, op: Op) -> Any:
@@ -141,6 +148,8 @@ class Widening:
 
     def _after_write(self, tensor: Tensor, wide: Tensor) -> None:
         if tensor.dtype not in self._wider or tensor.is_meta:
+            if tensor.device != wide.device and not self._shadows.follow:
+                (tensor if tensor.shape == wide.shape else tensor.resize_(wide.shape)).copy_(wide)
             return
         if not self._shadows.covers(tensor, wide):
             values = wide.clone()  # The op has resized its `out`.
@@ -167,7 +176,9 @@ class Widening:
                 return own
             if not isinstance(own, Tensor) or own.dtype not in self._wider:
                 exact = isinstance(own, Tensor) and own.dtype == shadows.dtype
-                return own if shadows.follow and not exact else partner
+                if shadows.follow and not exact:
+                    return own
+                return partner.to(own.device) if shadows.hosted and _both(own, partner) else partner
             if own.is_sparse or not isinstance(partner, Tensor) or own.shape != partner.shape:
                 return self._narrow(partner, own.dtype, {})
             same_layout &= own.stride() == partner.stride()
@@ -196,7 +207,8 @@ class Widening:
         if op.name == "native_dropout" and op.args[0].dtype in self._wider:
             x, p, train = op.args
             scale = 1 / (1 - p) if p < 1 and train is not False else 1.0
-            self._shadows.attach(result[0], self._shadows.read(x) * result[1] * scale)
+            mask = self._shadows.near(result[1])
+            self._shadows.attach(result[0], self._shadows.read(x) * mask * scale)
             self._shadows.publish(result[0])
             return result
         for tensor in tensors_of(result):
@@ -222,6 +234,10 @@ class Widening:
         for tensor in in_place:
             self._shadows.publish(tensor)
         return real
+
+
+def _both(own: Any, partner: Any) -> bool:
+    return isinstance(own, Tensor) and isinstance(partner, Tensor)
 
 
 def _on_copies(op: Op, written: list[Tensor]) -> Op:

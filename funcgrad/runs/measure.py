@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 import torch
@@ -20,6 +21,7 @@ BLOCK = 2**17
 # about 1 / sqrt(2 w): 6%, 2% and 0.3%.
 _COARSE_SKETCH, SKETCH, FINE_SKETCH = 127, 1021, 65521
 _KEPT_WHOLE = 2**20
+_TRANSFER = 2**27
 
 
 @lru_cache
@@ -29,6 +31,27 @@ def unit_roundoff(dtype: torch.dtype) -> float:
 
 def flat(tensor: Tensor) -> Tensor:
     return as_real(tensor.detach().to_dense()).reshape(-1)
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """On the CPU if the tensor's own device has no float64."""
+    tensor = tensor if widest(tensor.device) == torch.float64 else tensor.cpu()
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+
+
+def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Vectors on the CPU. Each transfer makes the host wait, so they travel together."""
+    moved, groups = list(tensors), defaultdict(list)
+    total = 0
+    for index, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            total += tensor.nbytes
+            groups[tensor.device, tensor.dtype, total // _TRANSFER].append(index)
+    for group in groups.values():
+        joined = torch.cat([tensors[index] for index in group]).cpu()
+        for index, part in zip(group, joined.split([len(tensors[i]) for i in group]), strict=True):
+            moved[index] = part.clone()
+    return moved
 
 
 def distance(a: Tensor | None, b: Tensor | None = None) -> float:
@@ -72,25 +95,30 @@ def sketch(tensor: Tensor | None, like: Tensor | None = None, width: int = SKETC
         assert like is not None
         size = like.numel() * (2 if like.is_complex() else 1)
         return torch.zeros(min(size, width), dtype=torch.float64, device="cpu")
+    return sketch_on_device(tensor, width).cpu()
+
+
+def sketch_on_device(tensor: Tensor, width: int = SKETCH) -> Tensor:
+    """`sketch`, without making the host wait."""
     values = flat(tensor)
     values = values if widest(values.device) == torch.float64 else values.cpu()
     if len(values) <= width:
-        return values.to("cpu", torch.float64, copy=True)
-    height, step = len(values) // width, max(1, 2 * BLOCK // width)
+        return values.to(torch.float64, copy=True)
+    height, step = len(values) // width, max(1, (2 * BLOCK if values.is_cpu else 2**24) // width)
     rows, tail = values[: height * width].view(height, -1), values[height * width :]
-    weights = signs(height).to(values.device)
+    weights = signs(height, values.device)
     total = torch.zeros(width, dtype=torch.float64, device=values.device)
     for start in range(0, height, step):
         total.addmv_(rows[start : start + step].double().T, weights[start : start + step])
     total[: len(tail)] += tail
-    return total.cpu()
+    return total
 
 
 def condensed(grad: Tensor) -> Tensor:
-    """A copy on the CPU; for over a million entries, a sketch that keeps norms to about 0.3%."""
+    """A flat copy; for over a million entries, a sketch that keeps norms to about 0.3%."""
     if grad.numel() > _KEPT_WHOLE:
-        return sketch(grad, width=FINE_SKETCH)
-    return flat(grad).to("cpu", copy=True)
+        return sketch_on_device(grad, FINE_SKETCH)
+    return flat(grad).clone()
 
 
 def coarse(sketched: Tensor) -> Tensor:
@@ -99,7 +127,9 @@ def coarse(sketched: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=64)
-def signs(count: int) -> Tensor:
+def signs(count: int, device: torch.device | None = None) -> Tensor:
+    if device is not None:
+        return signs(count).to(device)
     # A hash instead of a generator, whose draws an observer of random ops would see.
     steps = torch.arange(1, count + 1, dtype=torch.float64, device="cpu")
     noise = torch.sin(steps.square() * 12.9898)

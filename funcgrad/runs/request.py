@@ -40,6 +40,8 @@ class Request:
     keep: Literal["sketch", "fine sketch", "fine", "whole"] = "sketch"
     """How much of each gradient `Run.grads` holds. "fine" only sketches the largest ones, and
     does not suit a sharded model."""
+    checked: bool = False
+    """Whether to measure each op against float64, and go on with the right result of a wrong one."""
 
     def under(self, *interventions: Intervention) -> Request:
         return replace(self, interventions=(*interventions, *self.interventions))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.pytorch.private import is_dtensor, local_tensor, shard_offset
-from funcgrad.runs.measure import BLOCK, combined, distance, signs, sketch
+from funcgrad.runs.measure import BLOCK, combined, distance, signs, sketch_on_device
 from funcgrad.runs.run import Run
 
 
@@ -38,9 +38,12 @@ def part_of(tensor: Any) -> Part:
 
 
 def sketch_of_part(values: Tensor, part: Part, width: int) -> Tensor:
-    """`sketch` of a tensor that holds `values` in this part, and zeros everywhere else."""
+    """`sketch` of a tensor that holds `values` in this part, and zeros everywhere else.
+
+    It may still be on the device of `values`.
+    """
     if part.shape == part.whole:
-        return sketch(values, width=width) * part.weight
+        return sketch_on_device(values, width) * part.weight
     size = math.prod(part.whole)
     total = torch.zeros(min(size, width), dtype=torch.float64, device="cpu")
     rows = torch.cat([signs(size // width if size > width else 0), total.new_ones(1)])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.replay.nudge import nudge_
-from funcgrad.runs.measure import combined, distance, flat, unit_roundoff
+from funcgrad.runs.measure import combined, distance, flat, in_float64, unit_roundoff
 from funcgrad.runs.ratio import ratio
 from funcgrad.runs.request import REPLAY, WORKING, Request
 from funcgrad.runs.run import Remembered, Run, Unavailable
@@ -196,13 +196,13 @@ class Differences:
 
 def _exact(tensor: Tensor) -> Tensor:
     """In a replay, this cast gives the shadow."""
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64), copy=True)
+    return in_float64(tensor.detach()).clone()
 
 
 def _scales(tensor: Tensor, relative: bool) -> Tensor:
     """The unit of each entry's step, a power of two. Masks such as -1e9 or -inf do not move."""
     sizes = tensor.detach().abs()
-    usual = sizes[(sizes > 0) & sizes.isfinite()].double().cpu()
+    usual = sizes[(sizes > 0) & sizes.isfinite()].cpu().double()
     typical = float(usual.kthvalue(len(usual) // 4 + 1).values) if len(usual) else 1.0
     typical = 1.0 if typical > 1e8 and (sizes < typical).any() else typical
     scales = (

@@ -24,7 +24,7 @@ def run_of(file: GradientFile, unit: float, shapes: Mapping[str, Tensor]) -> Run
     """`shapes` has tensors like the gradients that are None in this file."""
     like = {k: shapes.get(k, torch.zeros(0)) if g is None else g for k, g in file.grads.items()}
     return Run(
-        {name: None if g is None else condensed(g) for name, g in file.grads.items()},
+        {name: None if g is None else condensed(g).cpu() for name, g in file.grads.items()},
         {name: sketch(g, like[name]) for name, g in file.grads.items()},
         {name: tensor.numel() for name, tensor in like.items()},
         unit,

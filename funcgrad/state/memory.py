@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from funcgrad.pytorch.private import unobserved
+
 _HUGE_PAGE = 2**21
 
 
@@ -110,6 +112,11 @@ def sparse_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device)
     return torch.frombuffer(pages, dtype=dtype).view(tuple(shape)).data
 
 
+@lru_cache
 def widest(device: torch.device) -> torch.dtype:
     """float64, or float32 on a device that lacks it."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    try:
+        with unobserved():
+            return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        return torch.float32

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +69,7 @@ def stand_ins(
                     undo.callback(_swap_back, tensor, copy)
                     rebind_hooks(tensor)
                     parked.append((tensor, copy))
-        yield lambda: {id(t) for t, old in parked if t.nbytes > _LARGE and _same(t, old)}
+        yield lambda: _unchanged([(t, old) for t, old in parked if t.nbytes > _LARGE])
         if any(original.grad is not None for _, original in parked):
             raise StaleGraphError(
                 "the code backpropagates through a tensor that was computed from the parameters "
@@ -79,9 +80,20 @@ def stand_ins(
             undo.close()
 
 
-def _same(tensor: Tensor, original: Tensor) -> bool:
-    alike = (tensor.dtype, tensor.device) == (original.dtype, original.device)
-    return alike and torch.equal(tensor, original)
+def _unchanged(pairs: Sequence[tuple[Tensor, Tensor]]) -> set[int]:
+    """Each device is asked once, since its host has to wait for the answer."""
+    same: set[int] = set()
+    asked: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for tensor, old in pairs:
+        if (tensor.dtype, tensor.device, tensor.shape) != (old.dtype, old.device, old.shape):
+            continue
+        if not tensor.is_cpu and type(tensor.data) is Tensor and tensor.layout == torch.strided:
+            asked[tensor.device][id(tensor)] = (tensor == old).all()
+        elif torch.equal(tensor, old):
+            same.add(id(tensor))
+    for answers in asked.values():
+        same.update(compress(answers, torch.stack(list(answers.values())).tolist()))
+    return same
 
 
 def _swap_back(tensor: Tensor, original: Tensor) -> None:

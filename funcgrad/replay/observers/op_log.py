@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcgrad.pytorch.private import running_node
 from funcgrad.pytorch.source import Place, current_line
-from funcgrad.replay.draws import DRAWS, drawn, is_shuffle
+from funcgrad.replay.draws import drawn, is_draw, is_shuffle
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.scene import Scene
 
@@ -35,7 +35,7 @@ def op_log(scene: Scene) -> Ops:
 
     def hook(op: Op, proceed: Proceed) -> Any:
         result, late = proceed(op), running_node() is not None
-        if op.name in DRAWS:
+        if is_draw(op):
             values = drawn(op, result).flatten().cpu().double()
             mark = float(values @ torch.arange(1, len(values) + 1, device="cpu").double().sin())
             log.draws.append(Draw(scene.locator.here(), (len(values), mark), late, is_shuffle(op)))

@@ -1,0 +1,18 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_on_the_simulated_device(marks):
+    if not shutil.which(os.getenv("CXX", "c++")):
+        pytest.skip("the simulated device needs a C++ compiler: install one, or set CXX")
+    here = Path(__file__).parent
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", marks, here]
+    environment = {**os.environ, "FUNCGRAD_TEST_DEVICE": "sim"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]
