@@ -20,7 +20,12 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from funcgrad.pytorch.private import called_by_autograd_engine, next_sequence_number, running_node, sequence_number
+from funcgrad.pytorch.private import (
+    called_by_autograd_engine,
+    next_sequence_number,
+    running_node,
+    sequence_number,
+)
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep

@@ -100,7 +100,9 @@ class BlockedAttention:
     def _dropout(self, keys: slice) -> Any:
         if self._kept is None:
             return 1.0
-        return self._kept(keys).to(self._q.device).to(self._q.dtype) / (1 - self._op.get("dropout_p"))
+        return self._kept(keys).to(self._q.device).to(self._q.dtype) / (
+            1 - self._op.get("dropout_p")
+        )
 
 
 def positions_of(logsumexp: Tensor, query: Tensor) -> Tensor | None:

@@ -80,18 +80,19 @@ def exact_results(op: Op) -> list[Any] | None:
     for place in dict.fromkeys([*devices, device]):
         with suppress(RuntimeError, TypeError, IndexError):
             if op.name in FUSED:
-                return BlockedAttention(op, partial(_wide, place)).results()
-            result = op.map(partial(_wide, place)).where(half_to_float=False).run()
+                return BlockedAttention(op, partial(widened, place)).results()
+            result = op.map(partial(widened, place)).where(half_to_float=False).run()
             return list(result) if isinstance(result, (tuple, list)) else [result]
     return None
 
 
-def _wide(device: torch.device, value: Any) -> Any:
+def widened(device: torch.device | None, value: Any) -> Any:
+    """A copy of an op's argument in float64, on `device` if one is given."""
     if isinstance(value, Tensor):
         dtype = torch.float64 if value.dtype in NARROW else value.dtype
-        return value.to(device).to(dtype, copy=True)
+        return value.to(device or value.device).to(dtype, copy=True)
     if isinstance(value, torch.device):
-        return device
+        return device or value
     return torch.float64 if isinstance(value, torch.dtype) and value in NARROW else value
 
 

@@ -11,7 +11,7 @@ from funcgrad.report.fields import Cause
 from funcgrad.report.tables import digits_text, listing
 
 _RANDOM = (
-    "Compare with the randomness off (allow=['randomness'], model.eval(), or dropout at 0), or "
+    "Compare with the randomness off (allow=['randomness'], or dropout at 0), or "
     "draw the numbers once and give them to both routes. Different masks alone are no bug in "
     "training."
 )

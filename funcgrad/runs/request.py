@@ -41,7 +41,7 @@ class Request:
     """How much of each gradient `Run.grads` holds. "fine" only sketches the largest ones, and
     does not suit a sharded model."""
     checked: bool = False
-    """Whether to measure each op against float64, and go on with the right result of a wrong one."""
+    """Whether to measure each op against float64, and to put the wrong ones right."""
 
     def under(self, *interventions: Intervention) -> Request:
         return replace(self, interventions=(*interventions, *self.interventions))

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.routes import classifier
+from tests.routes import accumulated, classifier
 
 
 def placed(device, built):
@@ -32,6 +32,11 @@ def encoder(device, dropout):
 
 def flipped(loss):
     return lambda model, batch: loss(model, [tensor.flip(0) for tensor in batch]).backward()
+
+
+def redrawn(**options):
+    """Micro-batches with other masks. On the CPU, they would draw those of the whole batch."""
+    return accumulated(each=lambda model: torch.rand(1), **options)
 
 
 def scaling(route, name, factor):

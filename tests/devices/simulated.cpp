@@ -181,6 +181,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("unfold", native::unfold);
   m.impl("view_as_real", native::view_as_real);
   m.impl("view_as_complex", native::view_as_complex);
+  m.impl("set_.source_Storage", native::set_);
+  m.impl("set_.source_Storage_storage_offset", native::set_storage_cpu_);
   m.impl("resize_", resize);
   m.impl("_copy_from", copy_from);
   m.impl("_copy_from_and_resize", copy_resize);

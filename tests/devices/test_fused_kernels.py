@@ -7,7 +7,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import funcgrad
-from tests.devices.models import codes, encoder, failing, mlp, placed, scaling, under_autocast
+from tests.devices.models import (
+    codes,
+    encoder,
+    failing,
+    mlp,
+    placed,
+    redrawn,
+    scaling,
+    under_autocast,
+)
 from tests.routes import accumulated, full, mean_loss
 
 
@@ -36,7 +45,7 @@ def test_an_encoder_layer_is_replayed_exactly(device, dropout, half):
 def test_dropout_inside_attention_is_randomness(device):
     model, batch = encoder(device, 0.0)
     model[0].self_attn.dropout = 0.2
-    report = funcgrad.check_accumulation(model, mean_loss, batch, micro_batches=2)
+    report = funcgrad.check_accumulation(model, mean_loss, batch, micro_batch_size=3)
     assert codes(report) == ["randomness"]
     assert "self_attn" in report.causes[0].where
     assert funcgrad.compare(model, full(), accumulated(), batch, allow="randomness").ok
@@ -46,9 +55,9 @@ def test_dropout_inside_attention_is_randomness(device):
 
 def test_fused_dropout_gets_no_other_cause(device):
     model, batch = mlp(device, middle=nn.Dropout)
-    assert codes(funcgrad.compare(model, full(), accumulated(), batch)) == ["randomness"]
-    assert funcgrad.compare(model, full(), accumulated(), batch, allow="randomness").ok
-    report = funcgrad.compare(model, full(), accumulated(divisor=1), batch)
+    assert codes(funcgrad.compare(model, full(), redrawn(), batch)) == ["randomness"]
+    assert funcgrad.compare(model, full(), redrawn(), batch, allow="randomness").ok
+    report = funcgrad.compare(model, full(), redrawn(divisor=1), batch)
     assert codes(report) == ["randomness", "scale"]
 
 

@@ -1,6 +1,7 @@
 """What the host does beside the device: its threads, its waiting, and what stays on it."""
 
 import inspect
+import threading
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import funcgrad
-from tests.devices.models import codes, flipped, mlp, placed
+from tests.devices.models import codes, flipped, mlp, placed, redrawn
 from tests.oracle import backward_rows
 from tests.routes import accumulated, full, mean_loss, through
 
@@ -41,7 +42,7 @@ def test_a_kernel_in_the_worker_thread_has_the_line_that_waits(device):
         @staticmethod
         def backward(ctx, grad):
             out = torch.zeros_like(grad)
-            out.untyped_storage().copy_(grad.contiguous().untyped_storage())
+            out.untyped_storage().copy_(grad.untyped_storage())
             return out
 
     def route(model, batch):
@@ -54,8 +55,6 @@ def test_a_kernel_in_the_worker_thread_has_the_line_that_waits(device):
 
 
 def test_a_backward_pass_that_relies_on_its_thread_is_wrong(device):
-    import threading
-
     local = threading.local()
 
     def route(model, batch):
@@ -74,12 +73,16 @@ def test_a_table_that_was_rounded_beforehand(device):
     table = steps.cos()
     cached, computed = (full(through(f)) for f in (lambda h: h * table, lambda h: h * steps.cos()))
     assert funcgrad.compare(model, computed, cached, batch).ok
-    assert funcgrad.compare(model, computed, full(through(lambda h: h * table * 1.001)), batch).causes
+    assert funcgrad.compare(
+        model, computed, full(through(lambda h: h * table * 1.001)), batch
+    ).causes
 
 
 def test_the_host_waits_no_more_often_for_more_parameters(device, simulated):
     def waits(depth):
-        layers = [m for _ in range(depth) for m in (nn.Linear(40, 40), nn.BatchNorm1d(40), nn.Tanh())]
+        layers = [
+            m for _ in range(depth) for m in (nn.Linear(40, 40), nn.BatchNorm1d(40), nn.Tanh())
+        ]
         built = nn.Sequential(*layers), (torch.randn(12, 40), torch.randint(4, (12,)))
         model, batch = placed(device, built)
         model(batch[0])  # The running statistics are no longer round numbers.
@@ -95,7 +98,7 @@ def test_the_devices_random_state_is_put_back(device):
     model, batch = mlp(device, middle=nn.Dropout)
     module = torch.get_device_module(device)
     before = module.get_rng_state()
-    assert codes(funcgrad.compare(model, full(), accumulated(), batch)) == ["randomness"]
+    assert codes(funcgrad.compare(model, full(), redrawn(), batch)) == ["randomness"]
     assert torch.equal(module.get_rng_state(), before)
 
 

@@ -6,11 +6,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import funcgrad
+from funcgrad.checks.examine import route_sources
+from funcgrad.runs.request import REPLAY
 from tests.devices.models import codes, convolutional, failing, flipped, mlp, placed, scaling
 from tests.routes import accumulated, full, mean_loss
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 20))])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 20))]
+)
 def test_a_small_bug_in_one_weight_under_tf32(device, tf32, seed):
     torch.manual_seed(seed)
     model, batch = convolutional(device)
@@ -37,9 +41,6 @@ def test_a_route_with_tf32_against_one_without(device, simulated):
 
 
 def test_tf32_counts_as_the_working_precision(device, simulated):
-    from funcgrad.checks.examine import route_sources
-    from funcgrad.runs.request import REPLAY
-
     model, batch = mlp(device)
     (source,) = route_sources(model, [full()], batch, None)
     assert source.run(REPLAY).unit == 2**-24

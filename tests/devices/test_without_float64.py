@@ -6,7 +6,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import funcgrad
-from tests.devices.models import codes, convolutional, encoder, failing, flipped, mlp, scaling
+from tests.devices.models import (
+    codes,
+    convolutional,
+    encoder,
+    failing,
+    flipped,
+    mlp,
+    redrawn,
+    scaling,
+)
 from tests.routes import accumulated, batch_norm, full, mean_loss, through, wrong_backward
 
 pytestmark = pytest.mark.usefixtures("without_float64")
@@ -27,7 +36,7 @@ def test_verdicts(device, build):
     [
         (nn.Tanh, accumulated(divisor=1), "scale"),
         (nn.Tanh, accumulated(count=5), "weighting"),
-        (nn.Dropout, accumulated(), "randomness"),
+        (nn.Dropout, redrawn(), "randomness"),
         (batch_norm, accumulated(), "sample_coupling"),
         (nn.Tanh, full(through(wrong_backward(1.1))), "backward"),
         (nn.Tanh, full(through(lambda hidden: hidden + 0.01)), "forward"),
@@ -41,7 +50,8 @@ def test_causes(device, middle, route, code):
 
 
 def test_swamping(device):
-    model, x = nn.Linear(2, 8).to(device, torch.bfloat16), torch.rand(600, 2).to(device).bfloat16()
+    model = nn.Linear(2, 8, bias=False).to(device, torch.bfloat16)
+    x = torch.cat([torch.full((1, 2), 256.0), torch.rand(24, 2) / 4 + 0.7]).to(device).bfloat16()
 
     def one_by_one(model, x):
         for sample in x:

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import funcgrad
+from funcgrad.checks.examine import route_sources
+from funcgrad.runs.request import Request
 from tests.devices.models import codes, convolutional, encoder, mlp
 from tests.routes import accumulated, full
 
@@ -54,9 +56,6 @@ def test_a_wrong_op_stands_out_from_tf32(device, simulated, tf32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("build", [convolutional, lambda device: encoder(device, 0.0)])
 def test_no_right_op_is_accused(device, build, dtype):
-    from funcgrad.checks.examine import route_sources
-    from funcgrad.runs.request import Request
-
     for scale in (1e-3, 1.0, 30.0):
         model, (x, labels) = build(device)
         (source,) = route_sources(model.to(dtype), [full()], ((x * scale).to(dtype), labels), None)

@@ -210,7 +210,8 @@ def _refusing_batch_statistics(model: nn.Module) -> Iterator[None]:
             return
         raise LossError(
             f"{module_label(name, module)} is BatchNorm in training mode: it mixes the samples, so "
-            "a sample has no gradient of its own. Call model.eval() to use the running statistics, "
+            "a sample has no gradient of its own. Call model.eval() to use the running statistics "
+            "(with a cuDNN RNN, which has no backward pass then, call it on BatchNorm alone), "
             'or use per_loss_grads with reduction="none" for the rows of the real batch.'
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary
 
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from funcgrad.replay.draws import is_random
 from funcgrad.replay.mode import Op, Proceed
+from funcgrad.replay.op_errors import widened
 from funcgrad.replay.scene import Scene
-from funcgrad.runs.measure import distance, unit_roundoff
+from funcgrad.runs.measure import distance, in_float64, unit_roundoff
 from funcgrad.runs.ratio import ratio
+from funcgrad.state.memory import widest
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _RUNNING_SUMS = {
@@ -24,12 +27,8 @@ _RUNNING_SUMS = {
 
 
 def _in_float64(op: Op) -> Any:
-    def widen(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.to(torch.float64 if value.dtype in _NARROW else value.dtype, copy=True)
-        return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
-
-    return op.map(widen).run()
+    hosted = any(widest(tensor.device) != torch.float64 for tensor in op.tensors)
+    return op.map(partial(widened, torch.device("cpu") if hosted else None)).run()
 
 
 def _is_narrow(value: Any) -> TypeGuard[Tensor]:
@@ -46,7 +45,7 @@ def compensated_sums(scene: Scene) -> Iterator[dict[str, int]]:
         rounded, wide, count = sums.get(term.untyped_storage(), (None, term, 1))
         if rounded is not None and torch.equal(rounded, term):  # Else something overwrote it.
             return wide, count
-        return term.double(), 1
+        return in_float64(term), 1
 
     def hook(op: Op, proceed: Proceed) -> Any:
         name, args, wide, count = op.name.rstrip("_"), op.args, None, 0
@@ -63,7 +62,7 @@ def compensated_sums(scene: Scene) -> Iterator[dict[str, int]]:
             length = count or int(min(lost, 2.0**30) ** 2)
             if length > max(lengths.values(), default=0):
                 lengths[scene.locator.site(name)] = length
-            result.copy_(wide)
+            result.copy_(wide.to(result.dtype))
             sums[result.untyped_storage()] = result.clone(), wide, max(count, 1)
         return result
 
@@ -93,6 +92,7 @@ def flushes(scene: Scene) -> Iterator[dict[str, Flush]]:
         scene.locator.mark()
         narrow, wide = (r[0] if isinstance(r, tuple) else r for r in (result, wide))
         if _is_narrow(narrow) and isinstance(wide, Tensor) and wide.shape == narrow.shape:
+            narrow = narrow.to(wide.device)
             small = (wide != 0) & (wide.abs() < torch.finfo(narrow.dtype).tiny)
             error = ratio(distance(narrow[small], wide[small]), distance(wide))
             if error > 4 * unit_roundoff(narrow.dtype):
