@@ -66,21 +66,23 @@ def audit(
     launchers = [_launcher(name, value) for name, value in given.items()]
     codes = _checked(step, allow, timeout)
     # Otherwise a scheduler's or a terminal's signal would end this process before it cleans up.
-    with handling(signal.default_int_handler, signal.SIGTERM, signal.SIGHUP):
-        with progress_bar(None, "audit", "run", show=progress is None) as bar:
-            announce = progress or bar.set_description_str
-            judged = partial(_audit, step=step, codes=codes, timeout=timeout, announce=announce)
-            if shared is None:
-                with temporary_workspace() as folder:
-                    return judged(launchers, folder)
-            commands = [launcher for launcher in launchers if isinstance(launcher, Command)]
-            if len(commands) < len(launchers) or not Path(shared).is_dir():
-                raise ValueError(
-                    f"shared is {str(shared)!r}, but it must be a folder that exists, and only "
-                    "goes with commands."
-                )
-            leading = [Leading(command, index) for index, command in enumerate(commands)]
-            return on_shared_folder(Path(shared), commands, partial(judged, leading))
+    with (
+        handling(signal.default_int_handler, signal.SIGTERM, signal.SIGHUP),
+        progress_bar(None, "audit", "run", show=progress is None) as bar,
+    ):
+        announce = progress or bar.set_description_str
+        judged = partial(_audit, step=step, codes=codes, timeout=timeout, announce=announce)
+        if shared is None:
+            with temporary_workspace() as folder:
+                return judged(launchers, folder)
+        commands = [launcher for launcher in launchers if isinstance(launcher, Command)]
+        if len(commands) < len(launchers) or not Path(shared).is_dir():
+            raise ValueError(
+                f"shared is {str(shared)!r}, but it must be a folder that exists, and only "
+                "goes with commands."
+            )
+        leading = [Leading(command, index) for index, command in enumerate(commands)]
+        return on_shared_folder(Path(shared), commands, partial(judged, leading))
 
 
 def _launcher(name: str, train: Any) -> Launcher:

@@ -14,11 +14,15 @@ from funcgrad.runs.measure import unit_roundoff
 
 _NOISE = 2.0**-6
 """Of a sum's root of squares. Other data moves the sum by about 1 of that, bfloat16 by 2^-9."""
+_FEW = 8
+"""Other texts differ in far more than one token in this many."""
 
 
 @dataclass
 class Inputs:
     rows: int = 0
+    columns: int = 0
+    """The summed lengths of the first and second dimension. Either may count the samples."""
     calls: int = 0
     integers: Counter[int] = field(default_factory=Counter)
     sums: list[float] = field(default_factory=lambda: [0.0] * 4)
@@ -29,6 +33,7 @@ class Inputs:
         self.calls += 1
         # Samples that are packed into one row are at most as many as its tokens.
         self.rows += next((size for size in tensor.shape[:2] if size > 1), 1)
+        self.columns += tensor.shape[1] if tensor.ndim > 1 else 0
         if tensor.is_floating_point():
             x = tensor.cpu().double().nan_to_num(0.0, 0.0, 0.0)
             own = [float(f.sum()) for f in (x, x.abs(), x**2, x**4)]
@@ -38,9 +43,15 @@ class Inputs:
             values, counts = torch.unique(tensor.cpu().long(), return_counts=True)
             self.integers.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
+    def hold(self, samples: int) -> bool:
+        """Whether there is one row for each sample, or the same number of views of each."""
+        return self.columns == samples or (self.rows > 0 and self.rows % samples == 0)
+
     def matches(self, other: Inputs) -> bool:
         a, b = self.integers, other.integers
-        if sum(a[value] != b[value] for value in a.keys() | b.keys()) > 1:  # One may be padding.
+        gaps = sorted(abs(a[value] - b[value]) for value in a.keys() | b.keys())
+        # One value may be padding, and `ids[:, :-1]` cuts a token off the longest samples only.
+        if sum(gaps[:-1]) > min(2 * self.calls + 2 * other.calls, a.total() // _FEW):
             return False
         # Rounding the same few values, such as pixels, does not average out.
         bias = 0.0 if self.unit == other.unit else 2 * max(self.unit, other.unit)
@@ -54,6 +65,7 @@ def together(parts: Iterable[Inputs]) -> Inputs:
     total = Inputs()
     for part in parts:
         total.rows, total.calls = total.rows + part.rows, total.calls + part.calls
+        total.columns += part.columns
         total.integers.update(part.integers)
         total.sums = [a + b for a, b in zip(total.sums, part.sums, strict=True)]
         total.unit = max(total.unit, part.unit)

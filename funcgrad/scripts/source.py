@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source, Unavailable
+from funcgrad.scripts.deal import samples_of
 from funcgrad.scripts.error import ScriptError
 from funcgrad.scripts.messages import Feed
 from funcgrad.scripts.script import Script
@@ -51,7 +52,9 @@ class ScriptSource:
     def run(self, request: Request) -> Run:
         step, scouted, doubts = self.step(request), self.script.scouted, list(self.doubts)
         passes = [[record.passes for record in s.records] for s in (step, scouted)]
-        if passes[0] != passes[1] or not scouted.inputs.matches(step.inputs):
+        # A step that uses all its samples may still pad or normalise them with their batch.
+        takes_all = self.label and scouted.inputs.hold(len(samples_of(scouted.hands)))
+        if passes[0] != passes[1] or not (takes_all or scouted.inputs.matches(step.inputs)):
             doubts.append(_OTHER_INPUTS.format(name=self.script.name))
         if self.label and any(record.python_draws for record in step.records):
             doubts.append(_PYTHON_DRAWS.format(name=self.script.name))

@@ -67,7 +67,9 @@ class Step:
             return "random collator"
         if deal.overlap(hands):
             return "overlap"
-        return "partly used" if 0 < self.inputs.rows < len(deal.samples_of(hands)) else ""
+        samples = len(deal.samples_of(hands))
+        is_partly_used = 0 < self.inputs.rows < samples and not self.inputs.hold(samples)
+        return "partly used" if is_partly_used else ""
 
     @property
     def hands(self) -> deal.Hands:

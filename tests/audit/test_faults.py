@@ -1,0 +1,290 @@
+"""What needs no second route, and the optimizers and scalers that a step passes through."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.audit.loops import (
+    audit,
+    classify,
+    codes,
+    cross_entropy,
+    language,
+    line_of,
+    network,
+    points,
+    unchecked,
+)
+from tests.audit.test_deal import class_weights
+
+
+def test_gradients_that_are_never_cleared():
+    (cause,) = audit(language, "stale").causes
+    assert (cause.code, cause.where) == ("grad_edited", line_of(language, "optimizer.step"))
+    assert "zero_grad" in cause.remedy
+
+
+def test_clipping_after_each_micro_batch():
+    report = audit(language, "clip each")
+    assert (report.verdict, codes(report)) == ("mismatch", ["grad_edited"])
+    assert "clipped again" in report.causes[0].message
+
+
+def no_loader(bug="", clear=lambda optimizer: optimizer.zero_grad()):
+    model, extra = network(), nn.Linear(3, 3)
+    held = [*model.parameters(), *([] if bug == "forgotten" else extra.parameters())]
+    optimizer = torch.optim.Adam(held)
+    if bug == "replaced":
+        model[3] = nn.Linear(8, 3)
+    for _ in range(4):
+        x = torch.randn(8, 6)
+        out = extra(model(x))
+        loss = (out - out.detach()).sqrt().sum() if bug == "nan" else out.square().mean()
+        clear(optimizer)
+        loss.backward()
+        optimizer.step()
+
+
+def test_a_loop_without_a_loader_is_checked_for_the_rest():
+    report = audit(no_loader)
+    assert report.ok
+    assert "do not come from a DataLoader" in unchecked(report)
+    assert audit(no_loader, clear=lambda optimizer: optimizer.zero_grad(set_to_none=False)).ok
+    assert codes(audit(no_loader, clear=lambda optimizer: None)) == ["grad_edited"]
+
+
+@pytest.mark.parametrize(
+    ("bug", "verdict", "code"),
+    [
+        ("forgotten", "mismatch", "not_optimized"),
+        ("replaced", "mismatch", "not_optimized"),
+        ("nan", "nonfinite", "nonfinite_op"),
+    ],
+)
+def test_faults_without_a_loader(bug, verdict, code):
+    report = audit(no_loader, bug)
+    assert (report.verdict, codes(report)) == (verdict, [code]), report
+
+
+def test_a_fault_can_be_allowed():
+    report = audit(no_loader, "forgotten", allow=["not_optimized"])
+    assert report.ok
+    assert "not_optimized, which was allowed" in unchecked(report)
+
+
+def many_small_terms():
+    model = nn.Linear(6, 3).bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        for _ in range(400):
+            (model(torch.ones(1, 6).bfloat16()).sum() / 400).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def underflowing(model, x, y):
+    with torch.autocast("cpu", torch.float16):
+        out = model(x)
+    return 1e-7 * F.cross_entropy(out.float(), y)
+
+
+@pytest.mark.slow
+def test_a_sum_that_swamps():
+    report = audit(many_small_terms)
+    assert (report.verdict, codes(report)) == ("precision_loss", ["swamping"]), report
+
+
+def test_float16_without_a_scaler():
+    report = audit(classify, underflowing)
+    assert (report.verdict, codes(report)) == ("precision_loss", ["underflow"]), report
+
+
+def scaled(bug="", scale=2.0**19, fused=False, loss_fn=cross_entropy):
+    model, scaler = network(), torch.GradScaler("cpu", init_scale=scale)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    for i, (x, y) in enumerate(DataLoader(points(240), 4, shuffle=True), 1):
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_fn(model, x, y)
+        scaler.scale(loss).backward()
+        if i % 2:
+            continue
+        if not bug:
+            scaler.unscale_(optimizer)
+        if bug == "by hand":
+            norm = torch.stack([p.grad.norm() for p in model.parameters()]).norm()
+            for p in model.parameters():
+                p.grad.mul_((1 / norm).clamp(max=1))
+        elif bug != "no clipping":
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_that_skips(fused):
+    for bug in ("", "no clipping"):
+        report = audit(scaled, bug, fused=fused)
+        assert report.ok, report
+        assert "GradScaler skipped" in report.audited
+        assert "float16" in report.audited
+    assert codes(audit(scaled, fused=fused, loss_fn=class_weights)) == ["weighting"]
+    (cause,) = audit(scaled, "scaled", fused=fused).causes
+    assert (cause.code, cause.where) == ("grad_edited", line_of(scaled, "clip_grad_norm_"))
+    assert "unscale_" in cause.remedy
+
+
+def test_clipping_written_by_hand_before_unscaling():
+    (cause,) = audit(scaled, "by hand", 1024.0).causes
+    assert (cause.code, cause.where) == ("grad_edited", line_of(scaled, "mul_"))
+
+
+def test_a_nan_that_no_scale_cures():
+    def nan(model, x, y):
+        out = model(x)
+        return (out - out.detach()).sqrt().sum()
+
+    report = audit(scaled, loss_fn=nan)
+    assert (report.verdict, codes(report)) == ("nonfinite", ["nonfinite_op"]), report
+
+
+def with_closure(loss_fn, clears=True):
+    model = network()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+    batches = iter(DataLoader(points(), 4))
+    for window in zip(batches, batches, batches, strict=False):
+
+        def closure(window=window):
+            if clears:
+                optimizer.zero_grad()
+            losses = [loss_fn(model, x, y) for x, y in window]
+            for loss in losses:
+                loss.backward()
+            return sum(losses)
+
+        optimizer.step(closure)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_closure(step):
+    assert audit(with_closure, cross_entropy, step=step).ok
+    assert codes(audit(with_closure, class_weights, step=step)) == ["weighting"]
+    assert codes(audit(with_closure, cross_entropy, False, step=step))[0] == "grad_edited"
+
+
+def two_optimizers(bug="", loss_fn=cross_entropy):
+    model = network()
+    first, second = torch.optim.SGD(model[0].parameters()), torch.optim.Adam(model[3].parameters())
+    for i, (x, y) in enumerate(DataLoader(points(), 4), 1):
+        loss_fn(model, x, y).backward()
+        if i % 2 == 0:
+            first.step()
+            first.zero_grad()
+            if bug != "idle":
+                second.step()
+            if bug != "stale":
+                second.zero_grad()
+
+
+def test_two_optimizers():
+    report = audit(two_optimizers)
+    assert report.ok
+    assert len(report.parameters) == 4
+    assert codes(audit(two_optimizers, loss_fn=class_weights)) == ["weighting"]
+    assert codes(audit(two_optimizers, "idle")) == ["not_optimized"]
+    (cause,) = audit(two_optimizers, "stale").causes
+    assert "3.weight and 3.bias are not cleared" in cause.message
+
+
+def adversarial(clears=True, critic_steps=1):
+    generator, critic = nn.Linear(2, 6), network()
+    optimizers = [torch.optim.Adam(m.parameters()) for m in (generator, critic)]
+    for i, (x, _) in enumerate(DataLoader(points(96), 4), 1):
+        fake = generator(torch.randn(4, 2))
+        if clears:
+            optimizers[1].zero_grad()
+        (critic(fake.detach()).mean() - critic(x).mean()).backward()
+        optimizers[1].step()
+        if i % critic_steps == 0:
+            optimizers[0].zero_grad()
+            (-critic(fake).mean()).backward()
+            optimizers[0].step()
+
+
+@pytest.mark.parametrize("critic_steps", [1, 3])
+def test_adversarial_training(critic_steps):
+    report = audit(adversarial, critic_steps=critic_steps)
+    assert report.ok, report
+    assert codes(audit(adversarial, False, critic_steps)) == ["grad_edited"]
+
+
+def in_backward():
+    model = network()
+    optimizers = {p: torch.optim.Adam([p]) for p in model.parameters()}
+
+    def step(p):
+        optimizers[p].step()
+        optimizers[p].zero_grad()
+
+    for p in model.parameters():
+        p.register_post_accumulate_grad_hook(step)
+    for x, y in DataLoader(points(), 4):
+        cross_entropy(model, x, y).backward()
+
+
+def without_modules():
+    weight = torch.randn(6, 3, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    for x, y in DataLoader(points(), 4):
+        optimizer.zero_grad()
+        F.cross_entropy(x @ weight, y).backward()
+        optimizer.step()
+
+
+def with_teacher():
+    student, teacher = network(), network()
+    optimizer = torch.optim.SGD(student.parameters())
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for x, _ in DataLoader(points(), 4):
+        with torch.no_grad():
+            target = teacher(x)
+        F.mse_loss(student(x), target).backward()
+        optimizer.step()
+        schedule.step()
+        student.zero_grad()
+
+
+def master_weights():
+    model = network().bfloat16()
+    masters = [p.detach().float().requires_grad_() for p in model.parameters()]
+    optimizer = torch.optim.Adam(masters)
+    for x, y in DataLoader(points(), 4):
+        F.cross_entropy(model(x.bfloat16()).float(), y).backward()
+        for master, p in zip(masters, model.parameters(), strict=True):
+            master.grad = p.grad.float()
+        optimizer.step()
+        model.zero_grad()
+        for master, p in zip(masters, model.parameters(), strict=True):
+            p.data.copy_(master)
+
+
+def sparse():
+    table = nn.Embedding(3, 6, sparse=True)
+    optimizer = torch.optim.SparseAdam(table.parameters())
+    for x, y in DataLoader(points(), 4):
+        F.mse_loss(table(y), x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "train", [in_backward, without_modules, with_teacher, master_weights, sparse]
+)
+@pytest.mark.parametrize("step", [1, 2])
+def test_unusual_loops_pass(train, step):
+    report = audit(train, step=step)
+    assert report.verdict == "rounding", report
+    assert report.replay_gap < 1e-13
+    assert "cleared" not in unchecked(report)
