@@ -6,6 +6,7 @@ Neither gradient is then a mix of the other's parts. They agree once both are pu
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -104,7 +105,19 @@ def uneven_weights(rest: Remainder) -> Remainder:
     own = [1.0, *weights[len(b) :]]
     after = rest.with_side(0, grads=mix(a, own)).with_side(1, grads=mix(b, weights[: len(b)]))
     facts = {"count": len(a), "pieces": rest.pair.pieces, "weights": own}
+    if _follow_the_losses([*own, *weights[: len(b)]], [p.loss for p in (*a, *b)]):
+        return after.removed(Finding("sample_coupling", a[0].line, ("curved each",), facts))
     return after.removed(Finding("weighting", a[0].line, ("uneven weights",), facts))
+
+
+def _follow_the_losses(weights: Sequence[float], losses: Sequence[float | None]) -> bool:
+    """Whether each weight is a power or an exponential of its loss, as under a root or a log."""
+    values = [loss for loss in losses if loss]
+    if len(values) < len(losses) or len(set(values)) < 3:
+        return False
+    logs = [math.log(weight) for weight in weights]
+    scales = values, [math.log(abs(value)) for value in values]
+    return any(abs(statistics.correlation(x, logs)) > 1 - 1e-9 for x in scales)
 
 
 def regrouped(rest: Remainder) -> Remainder:

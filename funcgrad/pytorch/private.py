@@ -467,8 +467,3 @@ def backward_calls(around: Callable[[Any, bool, Callable[[], Any]], Any]) -> Ite
         yield
     finally:
         variable._execution_engine = engine
-
-
-def compiled_module(module: Any) -> Any:
-    """The module that `torch.compile` has wrapped in this one, or None."""
-    return vars(module)["_modules"].get("_orig_mod")

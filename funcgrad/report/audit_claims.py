@@ -49,7 +49,13 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     "uneven weights": (
         "the {count} {pieces} do not count alike: with the weights {weights:long}, the gradient "
         "no longer depends on the deal.",
-        "Divide each by the same number, which is that of the whole step.",
+        "Look for a count, a norm or a ratio that each takes of its own samples, and take it "
+        "once, of the whole step.",
+    ),
+    "curved each": (
+        "each of the {count} {pieces} takes a root, a power or a logarithm of its own mean, so a "
+        "sample's weight depends on which samples share its micro-batch.",
+        "Apply that function once, to the whole step's mean, or train on the mean itself.",
     ),
     "depends on its batch": (
         "in {place}, a sample's result depends on which samples share its micro-batch.",

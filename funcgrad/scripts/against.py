@@ -32,7 +32,7 @@ def align(script: Script, other: Script) -> Alignment:
     _align_samples(script, other, alignment)
     for side in (script, other):
         step = side.scouted
-        draws = not any(s.batches for s in step.surveys) and any(s.draws for s in step.surveys)
+        draws = any(survey.draws and not survey.calmed for survey in step.surveys)
         if draws or step.obstacle == "random collator" or any(r.python_draws for r in step.records):
             alignment.doubts.append(
                 f"During the step or while collating, {side.name} draws random numbers that "

@@ -39,7 +39,7 @@ def limits_of_the_deal(step: Step) -> list[str]:
 
 def left_out(script: Script) -> list[str]:
     step, sentences = script.scouted, []
-    if any(survey.draws and survey.batches for survey in step.surveys):
+    if any(survey.calmed for survey in step.surveys):
         sentences.append(words.DRAWS)
     elif any(survey.drops for survey in step.surveys):
         sentences.append(words.DROPOUT)

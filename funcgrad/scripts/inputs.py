@@ -31,8 +31,7 @@ class Inputs:
 
     def note(self, tensor: Tensor) -> None:
         self.calls += 1
-        # Samples that are packed into one row are at most as many as its tokens.
-        self.rows += next((size for size in tensor.shape[:2] if size > 1), 1)
+        self.rows += len(tensor) if tensor.ndim else 1
         self.columns += tensor.shape[1] if tensor.ndim > 1 else 0
         if tensor.is_floating_point():
             x = tensor.cpu().double().nan_to_num(0.0, 0.0, 0.0)
@@ -46,6 +45,11 @@ class Inputs:
     def hold(self, samples: int) -> bool:
         """Whether there is one row for each sample, or the same number of views of each."""
         return self.columns == samples or (self.rows > 0 and self.rows % samples == 0)
+
+    def lack(self, samples: int) -> bool:
+        """Whether they are too few for so many samples, even if those are packed into one row."""
+        may_be_packed = self.rows == self.calls and self.columns >= samples
+        return 0 < self.rows < samples and not (self.hold(samples) or may_be_packed)
 
     def matches(self, other: Inputs) -> bool:
         a, b = self.integers, other.integers

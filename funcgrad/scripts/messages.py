@@ -90,6 +90,8 @@ class Survey:
     drops: bool = False
     draws: bool = False
     """Whether it draws noise other than dropout's."""
+    calmed: bool = False
+    """Whether such draws, and shuffles, were replaced by constants."""
     faults: tuple[Finding, ...] = ()
 
 

@@ -67,9 +67,7 @@ class Step:
             return "random collator"
         if deal.overlap(hands):
             return "overlap"
-        samples = len(deal.samples_of(hands))
-        is_partly_used = 0 < self.inputs.rows < samples and not self.inputs.hold(samples)
-        return "partly used" if is_partly_used else ""
+        return "partly used" if self.inputs.lack(len(deal.samples_of(hands))) else ""
 
     @property
     def hands(self) -> deal.Hands:

@@ -1,5 +1,6 @@
 """Small training loops as callables. Each builds its own model, and most can be given a bug."""
 
+import inspect
 from functools import partial
 
 import torch
@@ -36,8 +37,6 @@ def unchecked(report):
 
 def line_of(function, text):
     """`file.py:12` for the line of a function that holds `text`."""
-    import inspect
-
     lines, first = inspect.getsourcelines(function)
     (offset,) = [i for i, line in enumerate(lines) if text in line]
     return f"{function.__module__.rpartition('.')[2]}.py:{first + offset}"

@@ -228,7 +228,7 @@ def own_generator(model, x, y):
 @pytest.mark.parametrize("loss_fn", [noisy, dropped_paths, mixup, numpy_noise, own_generator])
 def test_noise_in_the_step_is_never_a_mismatch(loss_fn):
     report = audit(classify, loss_fn)
-    expected = "rounding" if loss_fn in (noisy, dropped_paths) else "inconclusive"
+    expected = "rounding" if loss_fn in (noisy, dropped_paths, mixup) else "inconclusive"
     assert report.verdict == expected, report
 
 
@@ -283,7 +283,9 @@ def compiled():
     return torch.compile(network(nn.Dropout), backend="aot_eager")
 
 
-@pytest.mark.parametrize("make", [transformer, Recurrent, Checkpointed, doubled, lazy, compiled])
+@pytest.mark.parametrize(
+    "make", [transformer, Recurrent, Checkpointed, doubled, scripted, compiled]
+)
 def test_models(make):
     good = audit(classify, make=make)
     assert good.ok, good

@@ -78,8 +78,8 @@ def many_small_terms():
     model = nn.Linear(6, 3).bfloat16()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
-        for _ in range(400):
-            (model(torch.ones(1, 6).bfloat16()).sum() / 400).backward()
+        for weight in [1.0, *[0.0038] * 100]:
+            (model(torch.ones(1, 6).bfloat16()).sum() * weight).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -90,7 +90,6 @@ def underflowing(model, x, y):
     return 1e-7 * F.cross_entropy(out.float(), y)
 
 
-@pytest.mark.slow
 def test_a_sum_that_swamps():
     report = audit(many_small_terms)
     assert (report.verdict, codes(report)) == ("precision_loss", ["swamping"]), report
@@ -116,6 +115,8 @@ def scaled(bug="", scale=2.0**19, fused=False, loss_fn=cross_entropy):
             norm = torch.stack([p.grad.norm() for p in model.parameters()]).norm()
             for p in model.parameters():
                 p.grad.mul_((1 / norm).clamp(max=1))
+        elif bug == "scaled limit":
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5 * scaler.get_scale())
         elif bug != "no clipping":
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
@@ -125,14 +126,14 @@ def scaled(bug="", scale=2.0**19, fused=False, loss_fn=cross_entropy):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_scaler_that_skips(fused):
-    for bug in ("", "no clipping"):
+    for bug in ("", "scaled limit" if fused else "no clipping"):
         report = audit(scaled, bug, fused=fused)
         assert report.ok, report
         assert "GradScaler skipped" in report.audited
         assert "float16" in report.audited
     assert codes(audit(scaled, fused=fused, loss_fn=class_weights)) == ["weighting"]
     (cause,) = audit(scaled, "scaled", fused=fused).causes
-    assert (cause.code, cause.where) == ("grad_edited", line_of(scaled, "clip_grad_norm_"))
+    assert (cause.code, cause.where) == ("grad_edited", line_of(scaled, "(), 1.0)"))
     assert "unscale_" in cause.remedy
 
 
@@ -195,7 +196,8 @@ def test_two_optimizers():
     assert codes(audit(two_optimizers, loss_fn=class_weights)) == ["weighting"]
     assert codes(audit(two_optimizers, "idle")) == ["not_optimized"]
     (cause,) = audit(two_optimizers, "stale").causes
-    assert "3.weight and 3.bias are not cleared" in cause.message
+    assert "3.weight" in cause.message
+    assert "0.weight" not in cause.message
 
 
 def adversarial(clears=True, critic_steps=1):

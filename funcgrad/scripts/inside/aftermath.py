@@ -18,12 +18,13 @@ _PATIENCE = 8
 
 
 class Watch:
-    def __init__(self, model: Model, stepped: Collection[int], held: Collection[int]) -> None:
+    def __init__(self, model: Model, stepped: Collection[int], waiting: Collection[int]) -> None:
+        """By their ids: the parameters of this step, and those whose optimizer has not stepped."""
         live = {name: p for name, p in model.params.items() if holds_gradient(p)}
         # The gradient of a tensor outside the modules may be a copy that is overwritten each time.
         own = {name: p for name, p in live.items() if name not in model.loose}
         self._stale = {name: p for name, p in own.items() if id(p) in stepped}
-        self._idle = {k: p for k, p in live.items() if id(p) in held and id(p) not in stepped}
+        self._idle = {k: p for k, p in live.items() if id(p) in waiting}
         self._added_to = False
         self._steps = 0
         self._faults: list[Finding] = []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.private import local_tensor, unobserved
+from funcgrad.pytorch.private import local_tensor, transform_level, unobserved
 from funcgrad.replay.mode import Hook
 from funcgrad.replay.session import Session
 from funcgrad.runs.request import Request
@@ -42,7 +42,7 @@ class Attempt:
         with unobserved():
             tensors = [local_tensor(t) for t in tensors_in(arguments)]
             tensors = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
-        if not tensors or not torch.is_grad_enabled():
+        if not tensors or not torch.is_grad_enabled() or transform_level():
             return
         self._first = module if self._first is None else self._first
         self._random = self._random or RandomState()
@@ -53,6 +53,8 @@ class Attempt:
     def note_backward(self, roots: Any, accumulates: bool) -> None:
         self.passes += accumulates
         self._note_draws()
+        if transform_level():
+            return
         with unobserved():
             losses = [local_tensor(root) for root in tensors_in(roots)]
             self.has_finite_losses &= all(bool(loss.isfinite().all()) for loss in losses)

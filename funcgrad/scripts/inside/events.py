@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import importlib.util
 import sys
@@ -16,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from funcgrad.pytorch.private import backward_calls
+from funcgrad.pytorch.private import backward_calls, is_faking
 from funcgrad.scripts.journal import Journal
 from funcgrad.state.preserve import patched
 
@@ -52,6 +51,10 @@ def _around(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any])
     return replacement
 
 
+def _subclasses(kind: type[Optimizer]) -> list[type[Optimizer]]:
+    return [each for child in kind.__subclasses__() for each in (child, *_subclasses(child))]
+
+
 class _Events:
     def __init__(self, listener: Listener, stack: ExitStack) -> None:
         self._listener, self._stack = listener, stack
@@ -68,9 +71,8 @@ class _Events:
         around(nn.Module, "__call__", self._call)
         around(torch.GradScaler, "step", self._scaled_step)
         self._stack.enter_context(backward_calls(self._backward))
-        for older in gc.get_objects():
-            if issubclass(type(older), Optimizer):
-                self._watch_steps(type(older))
+        for kind in _subclasses(Optimizer):  # A callable may step an older optimizer.
+            self._watch_steps(kind)
 
     def _module_made(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
@@ -97,7 +99,7 @@ class _Events:
             del self._thread.in_module
 
     def _backward(self, roots: Any, accumulates: bool, run: Callable[[], Any]) -> Any:
-        if self._in_backward:  # A reentrant checkpoint.
+        if self._in_backward or is_faking():  # A reentrant checkpoint, or the compiler's tracing.
             return run()
         self._listener.backward_begins(roots, accumulates)
         self._in_backward = True

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
-from funcgrad.pytorch.private import compiled_module, saved_buffers
+from funcgrad.pytorch.private import saved_buffers
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
@@ -41,10 +41,11 @@ def held_by(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
-def find_model(optimizers: Sequence[Optimizer], births: Mapping[int, int]) -> Model:
-    """`births` gives the order in which the script made its modules, by their ids."""
+def find_model(optimizers: Sequence[Optimizer], modules: Mapping[int, nn.Module]) -> Model:
+    """`modules` holds the script's weakly, in the order in which it made them."""
     held = {id(p): p for optimizer in optimizers for p in held_by(optimizer)}
-    roots = _roots(held, births)
+    gc.collect()  # So that every start has dropped the same ones.
+    roots = _roots(list(modules.values()))
     trained = [root for root in roots if any(id(p) in held for p in root.parameters())]
     labels = _labels([*trained, *(root for root in roots if root not in trained)])
     prefixes = {root: "" if trained == [root] else f"{label}." for root, label in labels.items()}
@@ -63,22 +64,13 @@ def find_model(optimizers: Sequence[Optimizer], births: Mapping[int, int]) -> Mo
     return Model(module, params | loose, frozenset(loose), keys, prefixes)
 
 
-def _roots(held: Mapping[int, Tensor], births: Mapping[int, int]) -> list[nn.Module]:
-    """The outermost modules that the script made, or that its optimizers train."""
-    gc.collect()
-    # Not isinstance, which would make lazy proxies load what they stand for.
-    modules = [m for m in gc.get_objects() if issubclass(type(m), nn.Module)]
-    modules = [m for m in modules if "training" in vars(m)]
+def _roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The outermost ones that hold tensors."""
     for module in modules:
-        if id(module) in births and hasattr(type(module), "reshard"):
-            module.reshard()  # After a validation, FSDP's root shows its gathered parameters.
+        # After a validation, FSDP's root shows its gathered parameters.
+        getattr(type(module), "reshard", lambda _: None)(module)
     inner = {id(child) for module in modules for child in module.children()}
-    roots = []
-    for module in sorted(modules, key=lambda m: births.get(id(m), -1)):
-        if id(module) in inner:
-            continue
-        if id(module) in births or any(id(p) in held for p in module.parameters()):
-            roots.append(_unwrapped(module))
+    roots = [_unwrapped(module) for module in modules if id(module) not in inner]
     contained = {id(m) for root in roots for m in root.modules() if m is not root}
     return [root for root in dict.fromkeys(roots) if id(root) not in contained and _tensors(root)]
 
@@ -86,7 +78,7 @@ def _roots(held: Mapping[int, Tensor], births: Mapping[int, int]) -> list[nn.Mod
 def _unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, DistributedDataParallel | DataParallel):
         return _unwrapped(module.module)
-    inner = compiled_module(module)
+    inner = dict(module.named_children()).get("_orig_mod")  # What torch.compile has wrapped.
     return module if inner is None else _unwrapped(inner)
 
 

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -34,7 +33,6 @@ from funcgrad.scripts.inside.weights import keep_weights, load_weights
 from funcgrad.scripts.journal import Journal, Stage
 from funcgrad.scripts.launch.waiting import has_all_ranks
 from funcgrad.scripts.messages import Feed, Loaded, Plan, Record, Slot
-from funcgrad.state.preserve import eager
 
 _LATER = "Audit a later step, with --step 2"
 
@@ -54,12 +52,12 @@ class Probe:
         self._patches, self._modes = ExitStack(), ExitStack()
         self._loaders = Loaders(start.store, self._feed, self._batch_delivered)
         self._scout = Scout(self._loaders) if self._plan.scouts else None
-        self._births: dict[int, int] = {}
-        self._clock = count()
+        self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._trainer: threading.Thread | None = None
         self._given: weakref.WeakSet[Any] = weakref.WeakSet()
         self._round = Round()
+        self._ever_stepped: set[int] = set()
         self._rounds = self._skips = 0
         self._is_fed = self._is_following = self._calls_modules = self._has_answered = False
         self._loaded: Loaded | None = None
@@ -83,7 +81,7 @@ class Probe:
     # What the script does.
 
     def module_made(self, module: nn.Module) -> None:
-        self._births[id(module)] = next(self._clock)
+        self._modules[id(module)] = module
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         if any(known is optimizer for known in self._living_optimizers):
@@ -91,13 +89,14 @@ class Probe:
         self._optimizers.append(weakref.ref(optimizer))
         self._trainer = threading.current_thread()
         self._journal.stage = max(self._journal.stage, Stage.HAS_OPTIMIZER)
-        if not self._births or all(type(p) is torch.Tensor for p in held_by(optimizer)):
+        if not self._modules or all(type(p) is torch.Tensor for p in held_by(optimizer)):
             self._begin_without_modules()
 
     def module_called(self, module: nn.Module, arguments: Any) -> None:
         if self._loaders.is_fetching:
             return
         self._look()
+        self._modules.setdefault(id(module), module)  # A callable may use an older one.
         self._calls_modules = True
         self._settle_weights()
         # A frozen model that runs first belongs to the step. A validation does not.
@@ -138,6 +137,8 @@ class Probe:
     def script_ended(self) -> None:
         if self._watch is not None:
             self._watch.look()
+            if getattr(sys, "last_value", None) is None:
+                self._watch.give_up_on_idle()
             self._answer("the script ended")
             self.stop()
         error = getattr(sys, "last_value", None)
@@ -190,7 +191,6 @@ class Probe:
         is_near = self._rounds >= self._plan.step - 2
         if self._scout is not None and is_near and not self._is_following:
             load_compiler()
-            self._modes.enter_context(eager())
             self._modes.enter_context(self._scout.mode)
             self._is_following = True
 
@@ -208,10 +208,11 @@ class Probe:
         if not is_audited:  # As when it was scouted, so that the GradScaler does the same.
             request = Request(interventions=request.interventions)
         # A script without a DataLoader may draw its samples, so only its dropout is switched off.
-        calm = Intervention("expectations" if self._loaders.loops else "no_dropout")
+        calm = ("expectations", "unshuffled") if self._loaders.loops else ("no_dropout",)
         model = self._model
         self._follow()
-        self._attempt = Attempt(request.under(calm), model, [self._scout] if self._scout else [])
+        request = request.under(*map(Intervention, calm))
+        self._attempt = Attempt(request, model, [self._scout] if self._scout else [])
         self._attempt.take_as_exact(self._given)
 
     def _begin_without_modules(self) -> None:
@@ -221,7 +222,7 @@ class Probe:
     @cached_property
     def _model(self) -> Model:
         with unobserved():
-            model = find_model(self._living_optimizers, self._births)
+            model = find_model(self._living_optimizers, self._modules)
         if any(map(is_lazy, model.params.values())):
             self._fail(f"has lazy modules, which get their weights during the step. {_LATER}")
         if self._scout is not None:
@@ -265,6 +266,7 @@ class Probe:
             self._scout.clipping.unscaled(names, 1.0 if scale is None else float(scale))
             self._scout.clipping.handed(names)
         self._round.is_void |= skips
+        self._ever_stepped.update(map(id, held_by(optimizer)))
         if self._round.ends_with(optimizer, self._living_optimizers):
             self._end_round()
 
@@ -306,7 +308,7 @@ class Probe:
             survey,
         )
         send(self._start.file("step", self._rank_name), Record(run, model.keys, *facts))
-        self._watch = Watch(model, ended.stepped, held)
+        self._watch = Watch(model, ended.stepped, held - self._ever_stepped)
         self._journal.stage = Stage.PAST_THE_STEP
         self._loaders.keeps = False
         if self._scout is None:

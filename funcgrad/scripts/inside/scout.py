@@ -30,14 +30,18 @@ class Scout:
         """Entered a step early, to follow prefetched batches to their device."""
         self.mode.add(self.flow)
         self._computed_in: dict[str, None] = {}
-        self._communicates = self._drops = self._draws = False
+        self._communicates = self._drops = self._draws = self._calmed = False
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
         """A hook for the ops of the step itself."""
         self._communicates |= "c10d" in op.func.namespace
-        if is_random(op) and not is_shuffle(op):
+        if is_random(op):
             self._drops |= is_dropout(op)
-            self._draws |= not is_dropout(op) and "randint" not in op.name
+            picks = is_shuffle(op) or "randint" in op.name
+            self._draws |= not (is_dropout(op) or picks)
+            self._calmed |= (
+                bool(self._loaders.loops) and not is_dropout(op) and op.name != "random_"
+            )
         if op.name in _PRODUCTS:
             self._computed_in[_name(op.args[0].dtype)] = None
         return self.clipping(op, proceed)
@@ -62,6 +66,7 @@ class Scout:
             self._communicates,
             self._drops,
             self._draws,
+            self._calmed,
             (*self.clipping.faults.values(), *unoptimized(model, optimizers, reached)),
         )
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.optim import Optimizer
 
 from funcgrad.pytorch.private import load_compiler
 from funcgrad.scripts.folder import Start, receive
@@ -24,7 +25,7 @@ from funcgrad.scripts.launch.waiting import failure, has_all_ranks, late, no_ste
 from funcgrad.scripts.launch.workspace import clean_up, environment, handling, uninterrupted
 from funcgrad.scripts.processes import leased, sign_in
 from funcgrad.state.preserve import preserved
-from funcgrad.state.reach import reach
+from funcgrad.state.reach import Reach, reach
 from funcgrad.state.stand_ins import stand_ins
 
 
@@ -37,17 +38,25 @@ class Call:
     train: Callable[[], object]
 
     def __str__(self) -> str:
-        return f"{getattr(self.train, '__name__', 'the callable')}()"
+        name = getattr(getattr(self.train, "func", self.train), "__name__", "<")
+        return "the callable" if name.startswith("<") else f"{name}()"
 
     def run(self, start: Start, step: int, timeout: float | None) -> None:
         output, error, overdue = io.StringIO(), None, threading.Event()
         found = reach(nn.Module(), self.train)
         load_compiler()
+        gc.freeze()  # Collections then only look at what the callable has made.
         try:
-            with leased(start), preserved(found), stand_ins(found), _hidden(output):
-                with _probed(start) as probe, _interrupted_when_over(start, timeout, overdue):
-                    self.train()
-                    probe.script_ended()
+            with (
+                leased(start),
+                preserved(found),
+                stand_ins(found),
+                _hidden(output),
+                _probed(start, found) as probe,
+                _interrupted_when_over(start, timeout, overdue),
+            ):
+                self.train()
+                probe.script_ended()
         except _Stop:
             pass
         except (Exception, SystemExit) as raised:
@@ -56,6 +65,7 @@ class Call:
             with uninterrupted():
                 clean_up(start)
                 gc.collect()  # A DataLoader's workers end with its iterator.
+                gc.unfreeze()
         if has_all_ranks(start):
             return
         if start.files("failed"):
@@ -71,7 +81,7 @@ class Call:
 
 
 @contextmanager
-def _probed(start: Start) -> Iterator[Probe]:
+def _probed(start: Start, found: Reach) -> Iterator[Probe]:
     caller, trainer = os.getpid(), threading.current_thread()
 
     def stop() -> NoReturn:
@@ -86,6 +96,11 @@ def _probed(start: Start) -> Iterator[Probe]:
         os.environ.update(environment(start))  # For the ranks that it spawns.
         journal.open()
         probe.attach()
+        for module in found.modules:
+            probe.module_made(module)
+        for helper in found.helpers:
+            if isinstance(helper, Optimizer):
+                probe.optimizer_made(helper)
         yield probe
     finally:
         with uninterrupted():
@@ -142,6 +157,6 @@ def _hidden(output: io.StringIO) -> Iterator[None]:
             stream: Any = _Diverted(output)
             stack.callback(setattr, stream, "target", real)
             stack.enter_context(redirect(stream))
-        stack.enter_context(warnings.catch_warnings())
+        stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("default")
         yield
