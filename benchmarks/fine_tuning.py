@@ -76,7 +76,7 @@ def awkward_norms():
 def token_losses(model, ids):
     """Each sentence's mean loss. Opacus needs one row of positions a sentence."""
     positions = torch.arange(ids.shape[1]).expand_as(ids)
-    logits = model(input_ids=ids, position_ids=positions).logits
+    logits = model(ids, position_ids=positions).logits
     targets = F.pad(ids[:, 1:], (0, 1), value=-100)
     losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
     return losses.view_as(ids).sum(1) / (ids.shape[1] - 1)
@@ -176,7 +176,7 @@ def private_step(lora):
     model = distilgpt2(lora)
     runs = {name: STEPS[name](model, ids, 1.0) for name, fault in cells.items() if fault is None}
     peaks = {name: peak_bytes(run) for name, run in runs.items()}
-    times = best_times(runs, 2)
+    times = best_times(runs, 2 if lora else 1)
     cells |= {name: f"{times[name]:.2f} ({peaks[name] / 2**20:.0f})" for name in runs}
     own = times.pop("funcgrad")
     return cells | {"Speed over the fastest right mode": f"{min(times.values()) / own:.2f}"}

@@ -1,5 +1,7 @@
 """Communication between ranks that ends in an error, never a hang, when one of them fails."""
 
+from __future__ import annotations
+
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,8 +11,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import AllToAllOptions, ProcessGroup
-from torch.distributed.distributed_c10d import AllgatherOptions  # type: ignore[attr-defined]
 
 T = TypeVar("T")
 
@@ -19,16 +19,16 @@ class RankError(RuntimeError):
     """Another rank failed, died or did not arrive in time."""
 
 
-def require_group(process_group: ProcessGroup | None, caller: str) -> ProcessGroup:
+def require_group(process_group: dist.ProcessGroup | None, caller: str) -> dist.ProcessGroup:
     """`process_group`, or the default group if it is None."""
-    if not dist.is_initialized():
+    if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             f"{caller} needs a process group, but none is initialised. Start the script with "
             "`torchrun --nproc-per-node=2 script.py` and call "
             "torch.distributed.init_process_group() in it first."
         )
     group = dist.group.WORLD if process_group is None else process_group
-    if not isinstance(group, ProcessGroup):
+    if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
             f"process_group is {group!r}, but {caller} needs a group that this rank belongs to. "
             "Pass torch.distributed.group.WORLD, or one from torch.distributed.new_group()."
@@ -42,19 +42,19 @@ def check_timeout(timeout: float) -> None:
         raise ValueError(f"timeout is {timeout!r}, but must be a positive number of seconds.")
 
 
-def all_gather(out: Tensor, tensor: Tensor, group: ProcessGroup, *, timeout: float) -> None:
+def all_gather(out: Tensor, tensor: Tensor, group: dist.ProcessGroup, *, timeout: float) -> None:
     """Fill `out[r]` with rank r's `tensor`."""
-    options = AllgatherOptions()
+    options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
     _run(lambda: group.allgather([list(out)], [tensor], options), options, group, timeout)
 
 
-def all_to_all(out: Tensor, tensor: Tensor, group: ProcessGroup, *, timeout: float) -> None:
+def all_to_all(out: Tensor, tensor: Tensor, group: dist.ProcessGroup, *, timeout: float) -> None:
     """Fill `out[r]` with the row of rank r's `tensor` that has this rank's number."""
-    options = AllToAllOptions()
+    options = dist.AllToAllOptions()
     _run(lambda: group.alltoall_base(out, tensor, [], [], options), options, group, timeout)
 
 
-def gather_objects(obj: T, group: ProcessGroup, *, timeout: float) -> list[T]:
+def gather_objects(obj: T, group: dist.ProcessGroup, *, timeout: float) -> list[T]:
     """Every rank's object, in rank order. Objects are pickled, so keep tensors on the CPU."""
     with together(group, timeout=timeout):
         message = pickle.dumps(obj)
@@ -62,7 +62,7 @@ def gather_objects(obj: T, group: ProcessGroup, *, timeout: float) -> list[T]:
 
 
 @contextmanager
-def together(group: ProcessGroup, *, timeout: float) -> Iterator[None]:
+def together(group: dist.ProcessGroup, *, timeout: float) -> Iterator[None]:
     """Run a block of local work on every rank, and fail on all of them if it fails on one.
 
     A rank whose block raised re-raises; the others raise `RankError`. The group stays usable.
@@ -88,13 +88,13 @@ def together(group: ProcessGroup, *, timeout: float) -> Iterator[None]:
         raise RankError(f"Stopping because {failures[0]}{more}")
 
 
-def _message_device(group: ProcessGroup) -> torch.device:
+def _message_device(group: dist.ProcessGroup) -> torch.device:
     """The CPU if the group can send from it, and otherwise the current accelerator."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     return torch.device("cpu" if "cpu" in kinds else kinds[0])
 
 
-def _gather_bytes(message: bytes, group: ProcessGroup, timeout: float) -> list[bytes]:
+def _gather_bytes(message: bytes, group: dist.ProcessGroup, timeout: float) -> list[bytes]:
     device = _message_device(group)
     lengths = torch.empty(group.size(), 1, dtype=torch.int64, device=device)
     all_gather(lengths, lengths.new_tensor([len(message)]), group, timeout=timeout)
@@ -107,7 +107,7 @@ def _gather_bytes(message: bytes, group: ProcessGroup, timeout: float) -> list[b
     return [row[:size].tobytes() for row, size in zip(rows.cpu().numpy(), sizes, strict=True)]
 
 
-def _run(start: Callable[[], Any], options: Any, group: ProcessGroup, timeout: float) -> None:
+def _run(start: Callable[[], Any], options: Any, group: dist.ProcessGroup, timeout: float) -> None:
     # The functions of torch.distributed take no timeout, hence the group's own methods. With a
     # limit on the wait alone, gloo's thread would stay blocked and hold up the interpreter's exit.
     options.timeout = timedelta(seconds=timeout)

@@ -479,6 +479,13 @@ add_pair(
 )
 
 
+@animal("loop", "loop")
+def hook_and_reentrant():
+    model, x = pair(lambda m, x: checkpoint(m.b, chain(m, x), use_reentrant=True))
+    model.b.weight.register_hook(torch.sin)
+    return model, x
+
+
 @animal("loop", "batched")
 def gradient_penalty():
     def forward(m, x):

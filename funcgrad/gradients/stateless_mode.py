@@ -29,6 +29,10 @@ _tensor: Any = Tensor
 _REQUIRES_GRAD = _tensor.requires_grad.__get__
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
 _CHECKED = {*BACKWARDS, *_EMBEDDINGS, _REQUIRES_GRAD, Tensor.register_hook, Tensor.requires_grad_}
+_METADATA = {
+    *(getattr(_tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
+}
 _OPERATORS = {f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "pow", "mod")}
 
 
@@ -72,6 +76,8 @@ class StatelessMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func in _METADATA:  # The same for a parameter and its stand-in.
+            return func(*args, **(kwargs or {}))
         args = self.swapped(args)
         kwargs = dict(zip(kwargs, self.swapped(kwargs.values()), strict=True)) if kwargs else {}
         if func in _CHECKED:

@@ -26,9 +26,12 @@ class RandomState:
         for generator, state in zip(self._generators, self._states, strict=True):
             _set(generator, state)
 
-    def moved(self) -> list[Any]:
+    def moved(self, only_torch: bool = False) -> list[Any]:
         """The first state of each generator that has drawn a number since."""
-        pairs = zip(self._generators, self._states, strict=True)
+        every = zip(self._generators, self._states, strict=True)
+        pairs = [
+            (g, state) for g, state in every if isinstance(state, torch.Tensor) or not only_torch
+        ]
         return [state for generator, state in pairs if not same_state(_get(generator), state)]
 
     def torch_generators(self) -> list[Any]:
@@ -93,6 +96,8 @@ def _set(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
+    elif isinstance(state, tuple):  # NumPy reads the key item by item, which is slow for an array.
+        generator.set_state((state[0], state[1].tolist(), *state[2:]))
     else:
         generator.set_state(state)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -58,8 +57,10 @@ _SWITCHES: list[Switch] = [
 
 
 def _value(get: Callable[[], Any]) -> Any:
-    with suppress(RuntimeError):  # An older getter cannot express what the newer switches say.
+    try:
         return get()
+    except RuntimeError:  # An older getter cannot express what the newer switches say.
+        return None
 
 
 class Switches:

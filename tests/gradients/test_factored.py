@@ -84,6 +84,16 @@ def test_a_wide_convolution_stays_factored(groups):
     assert is_factored(check(conv, torch.randn(3, 32, 2, 2).double()), "weight")
 
 
+@pytest.mark.parametrize("images", [1, 2])
+@pytest.mark.parametrize(("stride", "dilation", "groups"), [(1, 1, 1), (2, 1, 2), (1, 2, 1)])
+@pytest.mark.parametrize("size", [(1, 1), (3, 3)])
+def test_many_channels_on_few_pixels(size, stride, dilation, groups, images):
+    conv = nn.Conv2d(320, 48, 3, stride, dilation, dilation, groups)
+    model = Net(lambda m, x: m.f(x[0]), f=conv).double()
+    grads = check(model, torch.randn(3, images, 320, *size).double())
+    assert rows_of(grads)["f.weight"]._cost_by_pixels < float("inf")
+
+
 USES = [
     lambda w, ids, h: F.embedding(ids, w, padding_idx=-1).sum(1),
     lambda w, ids, h: F.embedding(ids[:, 0], w),

@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import rnn
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -15,6 +18,7 @@ from torch.utils.data import (
 )
 
 import funcgrad
+from funcgrad.gradients.scan.placing import Placing
 from tests.oracle import backward_rows, flat, unchanged
 from tests.processes import run_ranks
 
@@ -148,3 +152,42 @@ def scan_while_a_rank_dies():
 
 def test_a_dead_rank_ends_the_others():
     assert "lost contact" in run_ranks(scan_while_a_rank_dies, 2, killed=[1])[0]
+
+
+def test_lengths_and_batch_sizes_stay_on_the_cpu():
+    placing, lengths = Placing(torch.device("meta")), torch.tensor([3, 2])
+    packed = rnn.pack_padded_sequence(torch.ones(3, 2, 4), lengths)
+    batch = {"x": torch.ones(3, 2, 4), "labels": torch.tensor([0, 1]), "n": lengths, "p": packed}
+
+    def devices(batch):
+        rnn.pack_padded_sequence(batch["x"], batch["n"])
+        tensors = batch["x"], batch["labels"], batch["n"], batch["p"].data, batch["p"].batch_sizes
+        return [tensor.device.type for tensor in tensors]
+
+    for _ in range(2):
+        assert placing.run(devices, batch) == ["meta", "meta", "cpu", "meta", "cpu"]
+
+
+@pytest.mark.parametrize("engine", ["auto", "loop"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_under_a_default_device(shuffle, engine):
+    model, data = build()
+    with torch.device("meta"):  # Whatever is made without naming its device then holds no values.
+        result = funcgrad.scan(model, loss_fn, DataLoader(data, 5, shuffle), engine=engine)
+        assert "Scanned 23 samples" in repr(result)
+    assert_scan(result, model, data)
+
+
+def test_a_build_without_torch_distributed():
+    script = """if True:
+        import sys, types, torch
+        bare = types.ModuleType("torch.distributed")
+        bare.is_available, bare.ProcessGroup = lambda: False, type("ProcessGroup", (), {})
+        for name in [name for name in sys.modules if name.startswith("torch.distributed.")]:
+            del sys.modules[name]
+        torch.distributed = sys.modules["torch.distributed"] = bare
+        import funcgrad
+        print(funcgrad.scan(torch.nn.Linear(3, 1), lambda m, x: m(x), [torch.ones(2, 3)]).norms)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "tensor([2., 2.])\n", done.stderr

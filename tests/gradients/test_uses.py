@@ -6,7 +6,6 @@ import funcgrad
 from tests.oracle import backward_rows, unchanged
 from tests.zoo import ZOO, Net, chain, pair, with_autocast
 
-
 HIDING = ["hidden_weight", "writes_grad"]
 
 

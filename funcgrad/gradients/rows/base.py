@@ -13,8 +13,9 @@ from torch import Tensor
 from funcgrad.gradients.rows.dense import DenseRows, as_real_matrix, at_least_single
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.factors import Term, joined
+from funcgrad.gradients.rows.pages import uninitialised
 from funcgrad.pytorch.private import gradient_hooks
-from funcgrad.state.memory import allocate, require_room, sparse_zeros, widest
+from funcgrad.state.memory import require_room, sparse_zeros, widest
 
 Rows = DenseRows | FactoredRows
 
@@ -35,7 +36,7 @@ def new_rows(n: int, like: Tensor | Rows, zeros: bool = False) -> Tensor:
     shape = (n, *like.shape)
     what = f"{n} rows of shape {tuple(like.shape)}"
     require_room(math.prod(shape) * like.dtype.itemsize, like.device, what, WITHOUT_ROWS)
-    return (sparse_zeros if zeros else allocate)(shape, like.dtype, like.device)
+    return (sparse_zeros if zeros else uninitialised)(shape, like.dtype, like.device)
 
 
 def expand(rows: Rows) -> Tensor:

@@ -11,8 +11,9 @@ from funcgrad.gradients.rows.base import Rows, expand, new_rows
 from funcgrad.gradients.rows.dense import DenseRows
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.factors import Term
+from funcgrad.gradients.rows.pages import uninitialised
 from funcgrad.pytorch.private import storage_key
-from funcgrad.state.memory import allocate, claimed, require_room
+from funcgrad.state.memory import claimed, require_room
 
 Samples = range | list[int]
 
@@ -37,7 +38,7 @@ class Collector:
 
     def _empty_like(self, name: str, rows: Rows) -> Rows:
         def room(part: Tensor) -> Tensor:
-            return claimed(allocate((self._n, *part.shape[1:]), part.dtype, part.device))
+            return claimed(uninitialised((self._n, *part.shape[1:]), part.dtype, part.device))
 
         if isinstance(rows, DenseRows):
             return DenseRows(claimed(new_rows(self._n, rows)))

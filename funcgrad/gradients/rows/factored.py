@@ -20,13 +20,22 @@ from funcgrad.gradients.rows.dense import (
     quick_gram,
     squared_norms,
 )
-from funcgrad.gradients.rows.factors import Lookup, Outer, Routed, Term
+from funcgrad.gradients.rows.factors import (
+    Convolution,
+    Lookup,
+    Outer,
+    Routed,
+    Term,
+    by_position,
+    patch_products,
+)
 from funcgrad.gradients.rows.sums import add_weighted_sum
 from funcgrad.inputs.batch import spans
 from funcgrad.state.memory import widest
 
 # A squared norm that is this much smaller than its terms has lost too many digits to cancellation.
 _CANCELLED = 2.0**-7
+_GATHER = 32  # Multiplications in a matrix product that take as long as gathering one number.
 
 
 class _Like(NamedTuple):
@@ -183,6 +192,16 @@ class FactoredRows:
         """Multiplications for one pair of positions."""
         return self._b + (0 if self.only_lookups else self._a)
 
+    @cached_property
+    def _cost_by_pixels(self) -> float:
+        """That of `patch_products` in place of the right factors, if it can serve and is lower."""
+        kind, _, images, _ = self.terms[0]
+        if len(self.terms) > 1 or not isinstance(kind, Convolution) or not self._positions:
+            return math.inf
+        kernel, pixels = math.prod(kind.kernel), images.shape[1] * math.prod(images.shape[3:])
+        cost = (pixels / self._positions) ** 2 * (self._b / kernel + _GATHER) + _GATHER * kernel
+        return self._a + cost if cost < self._b else math.inf
+
     def _doubtful(self, squares: Tensor, scale: Tensor) -> Tensor:
         """The samples whose squared norm the factors cannot give accurately."""
         doubtful = out_of_range(squares, self._work) | (squares < _CANCELLED * scale)
@@ -198,7 +217,7 @@ class FactoredRows:
         squares = torch.zeros(self.n, dtype=widest(self.device), device=self.device)
         if not self.terms:
             return squares
-        if self._positions * self._pair_cost() > self._a * self._b:
+        if self._positions * min(self._pair_cost(), self._cost_by_pixels) > self._a * self._b:
             for samples, piece in self._pieces(self._size):
                 squares[samples] = piece._formed().squared_norms()
             return squares
@@ -213,7 +232,10 @@ class FactoredRows:
     def _squares_from_pairs(self) -> tuple[Tensor, Tensor]:
         """The squared norms, and the samples for which they are not accurate."""
         squares, scale = torch.zeros(2, self.n, dtype=widest(self.device), device=self.device)
-        for samples, piece in self._pieces(self._groups * self._positions**2):
+        pairs_each = self._groups * self._positions**2
+        if self._cost_by_pixels < math.inf:
+            pairs_each *= math.prod(self.shape[2:])
+        for samples, piece in self._pieces(pairs_each):
             for pairs, own in piece._pairs():
                 squares[samples] += pairs.sum((1, 2, 3)) * (1 if own else 2)
                 if own:
@@ -222,7 +244,11 @@ class FactoredRows:
 
     def _pairs(self) -> Iterator[tuple[Tensor, bool]]:
         """The products of each sample's positions, and whether both are of the same kind."""
-        _, left, right, route = self.terms[0]
+        kind, left, right, route = self.terms[0]
+        if isinstance(kind, Convolution) and self._cost_by_pixels < math.inf:
+            grads = by_position(left.to(self._work), kind.groups)
+            yield patch_products(right.to(self._work), kind).mul_(grads @ grads.mT), True
+            return
         padded = self._groups * self._positions**2
         if route is not None and len(self.terms) == 1 and route.shape[1] ** 2 < 2 * padded:
             # All pairs, of which those of two experts are dropped, cost less than the padding.

@@ -96,9 +96,13 @@ class Term(NamedTuple):
             return _spread(self.left, places, shape), _spread(self.right, places, shape)
         if not isinstance(self.kind, Convolution):
             return self.left[:, None], self.right[:, None]
-        n, images = self.left.shape[:2]
-        grouped = self.left.reshape(n, images, self.groups, self.left.shape[2] // self.groups, -1)
-        return grouped.movedim(1, 3).flatten(3).mT, _patches(self.right, self.kind).mT
+        return by_position(self.left, self.groups), _patches(self.right, self.kind).mT
+
+
+def by_position(images: Tensor, groups: int) -> Tensor:
+    """From `[n, images, channels, ...]` to `[n, groups, positions, channels of a group]`."""
+    n, count, channels = images.shape[:3]
+    return images.reshape(n, count, groups, channels // groups, -1).movedim(1, 3).flatten(3).mT
 
 
 def joined(terms: Sequence[Term], dim: int) -> Term:
@@ -158,12 +162,29 @@ def _patches(x: Tensor, conv: Convolution) -> Tensor:
     n, images, channels, *sizes = x.shape
     if images != 1 or sizes[-1] > _NARROW or 1 in (math.prod(sizes), math.prod(conv.kernel)):
         return _unfolded(x, conv)
-    # The pixels' numbers are unfolded instead. They start at 1, so that padding points to a zero.
-    numbers = torch.arange(1, math.prod(sizes) + 1, device=x.device).view(1, 1, 1, *sizes)
-    index = _unfolded(numbers, replace(conv, groups=1))
-    pixels = F.pad(x.reshape(n, channels, numbers.numel()), (1, 0))
+    index = _pixel_numbers(x, conv)
+    pixels = F.pad(x.reshape(n, channels, math.prod(sizes)), (1, 0))
     patches = pixels.gather(2, index.flatten().expand(n, channels, -1))
-    return patches.view(n, conv.groups, channels // conv.groups * index.shape[2], index.shape[3])
+    return patches.view(n, conv.groups, channels // conv.groups * len(index), index.shape[1])
+
+
+def _pixel_numbers(x: Tensor, conv: Convolution) -> Tensor:
+    """`[kernel, T]`: the pixel under each entry of the kernel, counted from 1. Padding is 0."""
+    shape = x.shape[1], 1, *x.shape[3:]
+    numbers = torch.arange(1, math.prod(shape) + 1, device=x.device).view(1, *shape)
+    return _unfolded(numbers, replace(conv, groups=1))[0, 0]
+
+
+def patch_products(x: Tensor, conv: Convolution) -> Tensor:
+    """`[n, groups, T, T]`: the patches' inner products, added up from those of their pixels.
+
+    Patches overlap, so this needs fewer multiplications by about the size of the kernel.
+    """
+    pixels, index = by_position(x, conv.groups), _pixel_numbers(x, conv)
+    products = F.pad(pixels @ pixels.mT, (1, 0, 1, 0))
+    pairs = index[:, :, None] * products.shape[3] + index[:, None]
+    terms = products.flatten(2).gather(2, pairs.flatten().expand(*products.shape[:2], -1))
+    return terms.unflatten(2, pairs.shape).sum(2)
 
 
 def _unfolded(x: Tensor, conv: Convolution) -> Tensor:

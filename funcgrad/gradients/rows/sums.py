@@ -22,15 +22,19 @@ def add_weighted_sum(
         left = _scaled(left, weights)
     else:
         right = _scaled(right, weights)
-    left, right = left.flatten(0, 1), right.flatten(0, 1)
-    if isinstance(term.kind, Convolution):
-        part = _convolution(left, right, term.kind, shape)
+    if isinstance(term.kind, Convolution) and len(left) * term.positions * term.groups <= shape[0]:
+        # The patches are smaller than the weight, which PyTorch's own kernel would reorder.
+        matrices = Term(term.kind, left, right).matrices()
+        grads, patches = (matrix.transpose(0, 1).flatten(1, 2) for matrix in matrices)
+        part = (grads.mT @ patches).view(shape)
+    elif isinstance(term.kind, Convolution):
+        part = _convolution(left.flatten(0, 1), right.flatten(0, 1), term.kind, shape)
     elif term.route is not None:
-        part = _routed(left, right, term.route.flatten(), shape)
+        part = _routed(left.flatten(0, 1), right.flatten(0, 1), term.route.flatten(), shape)
     elif total is not None:
-        return total.addmm_(left.T, right)
+        return total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
     else:
-        part = left.T @ right
+        part = left.flatten(0, 1).T @ right.flatten(0, 1)
     return part if total is None else total.add_(part)
 
 

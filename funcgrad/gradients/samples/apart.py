@@ -74,6 +74,10 @@ class Parts:
         self.dense: dict[str, Tensor] = {}
         self.terms: dict[str, list[Term]] = defaultdict(list)
 
+    def close(self) -> None:
+        """The mode and the graph refer to this, so without it the activations would stay alive."""
+        del self._mode
+
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For an `autograd.Function` or an operator, which gets all it needs as arguments."""
         return self.run_module(_NO_MODULE, function, *args, **kwargs)

@@ -5,29 +5,48 @@ Checkpoints would save little here: the factors are the layers' inputs, and chun
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
 from funcgrad.gradients.samples.draws import Draws
 from funcgrad.pytorch.graph import nodes_of
-from funcgrad.pytorch.private import alias, next_sequence_number, only_caches, sequence_number
+from funcgrad.pytorch.private import (
+    alias,
+    function_modes_off,
+    gradient_hooks,
+    next_sequence_number,
+    only_caches,
+    sequence_number,
+    slots_of,
+    version,
+)
 
 
 class Checkpoints:
-    def __init__(self, draws: Draws) -> None:
-        self._draws = draws
+    def __init__(
+        self, draws: Draws, modules: Sequence[nn.Module], params: Mapping[str, Tensor]
+    ) -> None:
+        self._draws, self._modules, self._params = draws, modules, params
         self._regions: list[tuple[int, int, int]] = []
         """By sequence number: where a reentrant checkpoint's nodes start, its exits, its end."""
 
+    def _buffers(self) -> dict[tuple[int, int], Tensor]:
+        """By identity and count of writes."""
+        every = (b for module in self._modules for b in slots_of(module)[1].values())
+        with function_modes_off():
+            return {(id(b), version(b)): b for b in every if not (b is None or b.is_inference())}
+
     @contextmanager
     def _repeatable(self, preserve_rng_state: bool) -> Iterator[None]:
-        count, explicit = self._draws.count, self._draws.explicit
+        count, explicit, buffers = self._draws.count, self._draws.explicit, self._buffers()
         yield
+        if self._buffers().keys() != buffers.keys():
+            raise unsupported("a checkpoint changes a buffer, and again when it reruns", NeedsLoop)
         forgotten = self._draws.count > count and not preserve_rng_state
         if forgotten or self._draws.explicit > explicit:
             what = "a checkpoint draws other random numbers when it runs again"
@@ -40,6 +59,10 @@ class Checkpoints:
             yield
 
     def reentrant(self, function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
+        with function_modes_off():
+            if any(map(gradient_hooks, self._params.values())):
+                what = "a parameter's hook runs once more for each reentrant checkpoint"
+                raise unsupported(what, NeedsLoop)
         connected = any(isinstance(a, Tensor) and a.requires_grad for a in args)
         start = next_sequence_number()
         with self._repeatable(preserve):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcgrad.gradients.engine import unsupported
 from funcgrad.gradients.samples.checkpoints import Checkpoints
+from funcgrad.gradients.samples.cross_entropy import cross_entropy
 from funcgrad.gradients.samples.draws import Draws, may_draw
 from funcgrad.gradients.samples.rewrites import REWRITES
 from funcgrad.gradients.samples.sizes import Footprint, OverBudget
@@ -57,7 +58,8 @@ class TappingMode(StatelessMode):
         draws: Draws,
     ) -> None:
         super().__init__(substitutes, found, params)
-        self.taps, self.draws, self.checkpoints = taps, draws, Checkpoints(draws)
+        self.taps, self.draws = taps, draws
+        self.checkpoints = Checkpoints(draws, found.modules, params)
         self.apart: dict[Any, Apart] = {}
         """The `autograd.Function`s and operators that `vmap` cannot run."""
         self.bytes = 0
@@ -117,6 +119,8 @@ class SampleMode(TappingMode):
                 return result
         if func in REWRITES:
             func = REWRITES[func]
+        elif func is F.cross_entropy and self.at_own_level():
+            func = cross_entropy
         elif func in _DRAWS:
             self._drew = True
         elif func in _RECURRENT:

@@ -35,7 +35,8 @@ def next_obstacle(error: BaseException, model: nn.Module, known: Obstacles) -> A
     """The innermost part that was running, outside those that already run apart; or None."""
     own = set(model.modules())
     found = None
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    # Not the frame that caught it: reading its variables would tie the error into a cycle.
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[1:]:
         variables = frame.f_locals
         owner, function = variables.get("self"), variables.get("cls")
         part: Any = None

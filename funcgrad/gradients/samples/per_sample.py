@@ -80,7 +80,8 @@ def per_sample_grads(
     with sample_session(model, loss_fn, batch, params, chunk_size, engine, advance_rng) as session:
         grads = session.rows(batch)
         seeded = grads.engine.reason.startswith(SEEDED)
-        drawn = [] if advance_rng or seeded else session.saved.random.moved()
+        vectorized = grads.engine.name != "loop"  # Then Python and NumPy drew nothing.
+        drawn = [] if advance_rng or seeded else session.saved.random.moved(vectorized)
     warn_of_repeats("per_sample_grads", model, session.params, batch, drawn)
     return grads
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -38,6 +38,9 @@ from funcgrad.state.memory import is_out_of_memory, working_budget
 from funcgrad.state.preserve import Saved, eager
 
 _MAX_BRANCHINGS = 3
+
+_Chunk = tuple[dict[str, Rows], Tensor]
+"""Some samples' rows and losses."""
 
 
 class _Unbatchable:
@@ -76,8 +79,10 @@ class VectorizedPass:
         self._params, self._saved, self._obstacles, self._draws = params, saved, obstacles, draws
         self._device = next(iter(params.values())).device
         self._has_room = self._has_run = False
+        self._footprint = Footprint(0, 0)
+        """Of a sample in the last chunk."""
 
-    def run(self, batch: Any, n: int, chunk_size: int | None) -> tuple[dict[str, Rows], Tensor]:
+    def run(self, batch: Any, n: int, chunk_size: int | None) -> _Chunk:
         """All rows and losses."""
         with _vmap_friendly_kernels(self._saved.found.modules), taking_over(), refusing_escapes():
             if chunk_size is not None:
@@ -91,16 +96,23 @@ class VectorizedPass:
                 return self._in_chunks(batch, n, size, budget)
             except OverBudget:
                 pass  # Leaving the handler frees what the attempt held.
-            known[key] = self._footprint(take(batch, n, range(1)), n)
             # The numbers drawn must not depend on whether an earlier call has measured.
             self._draws.restart()
-            size = known[key].chunk_size(n, budget, self._device)
-            return self._in_chunks(batch, n, size, math.inf)
+            head = [self._chunk(take(batch, n, range(1)), 1, n, math.inf)]
+            known[key] = self._footprint
+            size = self._footprint.chunk_size(n, budget, self._device)
+            if size > 1:
+                head.clear()
+                self._draws.restart()
+            return self._in_chunks(batch, n, size, math.inf, head)
 
     def _in_chunks(
-        self, batch: Any, n: int, size: int, budget: float
-    ) -> tuple[dict[str, Rows], Tensor]:
-        """Chunks are cut further when memory runs out or samples branch."""
+        self, batch: Any, n: int, size: int, budget: float, head: list[_Chunk] | None = None
+    ) -> _Chunk:
+        """Chunks are cut further when memory runs out or samples branch.
+
+        `head` may hold the first chunk, if that has run already.
+        """
         collector = Collector(self._params, n)
         losses: dict[int, Tensor] = {}
         queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
@@ -114,7 +126,7 @@ class VectorizedPass:
             part = batch if count == n else take(batch, n, samples)
             try:
                 share = budget / count if count > 1 and not losses else math.inf
-                chunk, loss = self._chunk(part, count, n, share)
+                chunk, loss = head.pop() if head else self._chunk(part, count, n, share)
             except Branched as branch:
                 if depth == _MAX_BRANCHINGS:
                     raise branch.where from None
@@ -133,16 +145,6 @@ class VectorizedPass:
             losses.update(zip(samples, loss.unbind(), strict=True) if count < n else ())
             del chunk
         return collector.rows, torch.stack([losses[i] for i in range(n)]) if losses else loss
-
-    def _footprint(self, sample: Any, total: int) -> Footprint:
-        measured = []
-
-        def measure(forward: _Forward) -> list[Tensor]:
-            measured.append(self._planned(forward, total))
-            return []
-
-        self._transformed(sample, 1, self._detached(), math.inf, measure)
-        return measured[0]
 
     def _detached(self) -> dict[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self._params.items()}
@@ -179,8 +181,7 @@ class VectorizedPass:
                 )
                 if shared:
                     mode.known.update(shared)
-                parts = self._parts(mode, zero, n)
-                with self._slots.filled(table):
+                with self._parts(mode, zero, n) as parts, self._slots.filled(table):
                     result = mode.run(lambda: self._loss_fn(self._model, alone))
                     mode.swapped(tensors_in(result))
                     loss = total_loss(result)
@@ -194,19 +195,19 @@ class VectorizedPass:
         results: tuple[Tensor, ...] = vmap(one_sample, randomness="different")(zeros, *columns)
         return results
 
-    def _parts(self, mode: SampleMode, zero: Tensor, n: int) -> Parts | None:
+    def _parts(
+        self, mode: SampleMode, zero: Tensor, n: int
+    ) -> AbstractContextManager[Parts | None]:
         if not self._obstacles:
-            return None
+            return nullcontext()
         parts = Parts(mode, zero, n)
         mode.apart = dict.fromkeys(self._obstacles, parts.run)
         for module in self._model.modules():
             if type(module) in self._obstacles and is_part(module, self._model):
                 vars(module)["forward"] = partial(parts.run_module, module, module.forward)
-        return parts
+        return closing(parts)
 
-    def _chunk(
-        self, batch: Any, n: int, total: int, budget: float
-    ) -> tuple[dict[str, Rows], Tensor]:
+    def _chunk(self, batch: Any, n: int, total: int, budget: float) -> _Chunk:
         # Flat tuples cross the transforms fastest. This says whose each tensor is.
         owners: list[tuple[str, Kind | None, int]] = []
         dense: dict[str, Tensor] = {}
@@ -219,7 +220,8 @@ class VectorizedPass:
             if not loss.requires_grad:
                 raise Unsupported("the loss does not depend on the selected parameters")
             mode.checkpoints.refuse_escapes(loss)
-            if not self._planned(forward, total).fits(budget):
+            self._footprint = self._planned(forward, total)
+            if not self._footprint.fits(budget):
                 raise OverBudget
             results = []
             for name, kind, tensors in _gradients(forward):

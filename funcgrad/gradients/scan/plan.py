@@ -103,7 +103,9 @@ def plan(loader: Any, order: Any, rank: int, ranks: int, gather: Gather) -> Plan
     )
 
     def batches() -> Iterator[tuple[Any, Tensor]]:
-        yield from zip(ordered, mine, strict=True)
+        with torch.device("cpu"):  # It draws its workers' seed.
+            started = iter(ordered)
+        yield from zip(started, mine, strict=True)
 
     return Plan(batches(), len(mine))
 

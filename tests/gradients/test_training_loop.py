@@ -1,0 +1,315 @@
+"""What a training loop needs: fresh random numbers, clipped sums, inner products, empty batches."""
+
+import gc
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import funcgrad
+from funcgrad.gradients.rows import factored, pages
+from tests.oracle import assert_rows, backward_rows, flat, unchanged
+from tests.zoo import ZOO, Net
+
+both = pytest.mark.parametrize("function", [funcgrad.per_sample_grads, funcgrad.per_loss_grads])
+engines = pytest.mark.parametrize("engine", ["auto", "loop"])
+
+
+def losses(model, x):
+    return model(x).reshape(len(x), -1).sin().sum(1)
+
+
+def looped(model, x):
+    return backward_rows(model, [lambda s=s: losses(model, s[None])[0] for s in x])
+
+
+def dropping():
+    """On ones, its bias's rows are nonzero exactly where the mask kept a unit."""
+    return nn.Sequential(nn.Linear(4, 64), nn.Dropout(0.5)), torch.ones(6, 4)
+
+
+def masks(grads):
+    return grads["0.bias"] != 0
+
+
+@both
+@engines
+def test_advance_rng_gives_new_masks_that_a_seed_repeats(function, engine):
+    model, x = dropping()
+
+    def three_steps():
+        torch.manual_seed(3)
+        steps = [function(model, losses, x, engine=engine, advance_rng=True) for _ in range(3)]
+        return torch.cat([masks(grads) for grads in steps])
+
+    drawn = three_steps()
+    assert len(drawn.unique(dim=0)) == 18
+    assert torch.equal(drawn, three_steps())
+
+
+@both
+@engines
+def test_advance_rng_leaves_the_state_that_a_forward_pass_leaves(function, engine):
+    model, x = dropping()
+    torch.manual_seed(3)
+    function(model, losses, x, engine=engine, advance_rng=True)
+    after = torch.get_rng_state()
+    torch.manual_seed(3)
+    model(x)
+    assert torch.equal(after, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+@both
+@pytest.mark.parametrize("source", ["python", "numpy", "generator"])
+def test_advance_rng_covers_every_generator(function, source):
+    generator = torch.Generator()
+    draw = {
+        "python": random.random,
+        "numpy": np.random.rand,
+        "generator": lambda: torch.rand((), generator=generator),
+    }[source]
+    model, x = nn.Linear(4, 1), torch.ones(2, 4)
+    steps = [function(model, lambda m, x: m(x)[:, 0] * draw(), x, advance_rng=True) for _ in "ab"]
+    assert not torch.equal(steps[0]["bias"], steps[1]["bias"])
+
+
+@both
+def test_a_failed_call_does_not_advance(function):
+    model, x = dropping()
+    with unchanged(model), pytest.raises(ZeroDivisionError):
+        function(model, lambda m, x: losses(m, x) * (1 / 0), x, advance_rng=True)
+    with pytest.raises(TypeError, match="advance_rng is 1"):
+        function(model, losses, x, advance_rng=1)
+
+
+@both
+@engines
+@pytest.mark.parametrize("change", ["weights", "batch"])
+def test_repeated_masks_warn_once(function, engine, change):
+    model, x = dropping()
+    first = function(model, losses, x, engine=engine)
+    function(model, losses, x, engine=engine)  # The very same call may well repeat.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            (x if change == "batch" else model[0].weight.data).add_(0.01)
+            assert torch.equal(masks(function(model, losses, x, engine=engine)), masks(first))
+    assert [("advance_rng=True" in str(w.message), w.filename) for w in caught] == [
+        (True, __file__)
+    ]
+
+
+@both
+def test_no_warning_where_nothing_repeats(function):
+    model, x = dropping()
+    for step in range(3):
+        torch.rand(1)
+        function(model, losses, x + step)
+    for step in range(3):
+        function(model.eval(), losses, x + step)
+
+
+MODELS = ["mlp", "sequence", "conv2d", "tied_embedding", "unused", "complex", "stacked_experts"]
+
+
+def build(name):
+    torch.set_default_dtype(torch.float64)
+    try:
+        return ZOO[name].build()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@engines
+@pytest.mark.parametrize("name", MODELS)
+def test_clipped_sum(name, engine):
+    model, x = build(name)
+    rows = flat(looped(model, x))
+    limit = float(rows.norm(dim=1).median())  # Some rows are above it, and some below.
+    expected = sum(row * min(1, limit / row.norm()) for row in rows)
+    total = funcgrad.per_sample_grads(model, losses, x, engine=engine).clipped_sum(limit)
+    torch.testing.assert_close(flat({k: t[None] for k, t in total.items()})[0], expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("mine", ["auto", "loop"])
+@pytest.mark.parametrize("theirs", ["auto", "loop"])
+def test_dot(name, mine, theirs):
+    model, x = build(name)
+    a = funcgrad.per_sample_grads(model, losses, x[:3], engine=mine)
+    b = funcgrad.per_sample_grads(model, losses, x[1:], engine=theirs)
+    rows = flat(looped(model, x))
+    torch.testing.assert_close(a.dot(b), rows[:3] @ rows[1:].T)
+
+
+def test_dot_of_sequences_of_other_lengths_and_of_other_losses():
+    model, x = build("tied_embedding")
+    long = funcgrad.per_sample_grads(model, losses, x)
+    short = funcgrad.per_sample_grads(model, losses, x[:2, :1])
+    lookups = funcgrad.per_sample_grads(model, lambda m, x: losses(m.words, x), x)
+    for other in (short, lookups, funcgrad.per_loss_grads(model, losses, x)):
+        torch.testing.assert_close(long.dot(other), flat(long.dense()) @ flat(other.dense()).T)
+
+
+def test_clipped_sum_and_dot_form_no_rows(monkeypatch):
+    model, x = build("sequence")
+    grads = funcgrad.per_sample_grads(model, losses, x[:, :2], params="0.weight")
+    monkeypatch.setattr(factored.FactoredRows, "_fill", None)
+    assert grads.clipped_sum(0.1)["0.weight"].norm() <= 0.1 * len(x)
+    assert grads.dot(grads).shape == (len(x), len(x))
+    with pytest.raises(TypeError, match="not callable"):
+        grads.dense()
+
+
+def test_clipping_rows_of_zeros_huge_rows_and_nan():
+    model, x = nn.Linear(2, 1, bias=False), torch.tensor([[0, 0], [3e30, 4e30], [torch.nan, 0]])
+    grads = [funcgrad.per_sample_grads(model, lambda m, x: m(x).sum(), x[:n]) for n in (2, 3)]
+    torch.testing.assert_close(grads[0].clipped_sum(5)["weight"], torch.tensor([[3.0, 4.0]]))
+    assert grads[1].clipped_sum(5)["weight"].isnan().all()
+
+
+def test_bad_arguments():
+    model, x = build("mlp")
+    grads = funcgrad.per_sample_grads(model, losses, x)
+    for limit in (0, -1.0, float("nan"), None, torch.ones(2)):
+        with pytest.raises((TypeError, ValueError), match=r"max_norm is .* positive"):
+            grads.clipped_sum(limit)
+    with pytest.raises(TypeError, match="other is a dict"):
+        grads.dot(grads.dense())
+    with pytest.raises(ValueError, match=r"'b.weight' is \(12, 12\) .* missing there"):
+        grads.dot(funcgrad.per_sample_grads(model, losses, x, params="a.*"))
+
+
+@engines
+@pytest.mark.parametrize("name", MODELS)
+def test_an_empty_batch_has_no_rows_and_a_zero_sum(name, engine):
+    model, x = build(name)
+    with unchanged(model):
+        grads = funcgrad.per_sample_grads(model, losses, x[:0], engine=engine, advance_rng=True)
+    zeros = {k: torch.zeros_like(p) for k, p in model.named_parameters()}
+    for total in (grads.clipped_sum(1.0), grads.sum(), grads.sum("exact"), grads.sum(weights=[])):
+        torch.testing.assert_close(total, zeros)
+    torch.testing.assert_close(grads.dense(), {k: z[None][:0] for k, z in zeros.items()})
+    assert grads.norms().shape == grads.losses.shape == (0,)
+    assert grads.gram().shape == grads.cosines().shape == (0, 0)
+    assert all(variance.isnan().all() for variance in grads.variance().values())
+    some = funcgrad.per_sample_grads(model, losses, x, engine=engine)
+    assert (grads.dot(some).shape, some.dot(grads).shape) == ((0, len(x)), (len(x), 0))
+    assert "0 samples" in repr(grads)
+
+
+@engines
+@pytest.mark.parametrize("others", [1, 6])
+@pytest.mark.parametrize("constant", [0, 2.5, torch.tensor(1.0)])
+def test_a_constant_among_named_losses_has_a_row_of_zeros(constant, others, engine):
+    model, x = build("mlp")
+
+    def named(model, x):
+        return {"off": constant, **{k: model(x)[:, k].sum() for k in range(others)}}
+
+    rows = backward_rows(model, [lambda k=k: named(model, x)[k] for k in range(others)])
+    expected = {name: torch.cat([torch.zeros_like(r[:1]), r]) for name, r in rows.items()}
+    assert_rows(funcgrad.per_loss_grads(model, named, x, engine=engine), expected)
+    assert_rows(funcgrad.grads_of(named(model, x), model, engine=engine), expected)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("options", [{}, {"ignore_index": 3}, {"label_smoothing": 0.1}])
+def test_cross_entropy_over_many_classes(reduction, options):
+    model, x = nn.Linear(5, 300).double(), torch.randn(4, 3, 5).double()
+    targets = torch.randint(4, 300, (4, 3))
+    targets[0, 1] = targets[2] = options.get("ignore_index", -100)
+
+    def loss_fn(model, batch):
+        scores = model(batch[0]).flatten(0, 1)
+        return 3 * F.cross_entropy(scores, batch[1].flatten(), reduction=reduction, **options).sum()
+
+    grads = funcgrad.per_sample_grads(model, loss_fn, (x, targets), engine="vmap")
+    each = [lambda i=i: loss_fn(model, (x[i : i + 1], targets[i : i + 1])) for i in range(4)]
+    assert_rows(grads, backward_rows(model, each))
+    torch.testing.assert_close(grads.losses, torch.stack([f() for f in each]), equal_nan=True)
+    for wrong in (300, -1):
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            funcgrad.per_sample_grads(model, loss_fn, (x, torch.full_like(targets, wrong)))
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+@both
+@pytest.mark.parametrize("name", ["mlp", "reentrant", "old_function", "experts", "kernel", "item"])
+def test_a_call_keeps_no_tensor_alive(function, name):
+    """Not even until the next collection of cycles, which a program may have switched off."""
+    model, x = build(name)
+
+    def alive():
+        return sum(type(t) is torch.Tensor for t in gc.get_objects())
+
+    function(model, losses, x)
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        function(model, losses, x).norms()
+        assert alive() == before
+    finally:
+        gc.enable()
+
+
+def test_grads_of_leaves_retained_grads_and_never_walks_the_heap(monkeypatch):
+    model, x = build("mlp")
+    hidden = model.a(x)
+    hidden.retain_grad()
+    named = {
+        "sin": hidden.sin().sum(),
+        "checkpoint": checkpoint(model.b, hidden, use_reentrant=False).sum(),
+    }
+    for name in ("get_referrers", "get_objects", "collect"):
+        monkeypatch.setattr(gc, name, None)
+    grads = funcgrad.grads_of(named, model)
+    assert hidden.grad is None
+    assert_rows(grads, backward_rows(model, [lambda t=t: t for t in named.values()]))
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+@pytest.mark.parametrize("donated", [False, True])
+def test_grads_of_a_compiled_model_is_right_or_names_the_way_out(donated):
+    plain = Net(lambda m, x: m.b(m.norm(m.a(x)).relu()), a=nn.Linear(6, 6), b=nn.Linear(6, 2))
+    plain.norm, x = nn.LayerNorm(6), torch.randn(4, 6)
+    expected = backward_rows(plain, [lambda k=k: plain(x)[:, k].sum() for k in range(2)])
+    torch.compiler.reset()
+    with torch._functorch.config.patch(donated_buffer=donated):
+        compiled = torch.compile(plain, backend="aot_eager")
+        compiled(x).sum().backward()  # A first step compiles the backward pass.
+        each = compiled(x).sum(0)
+        if donated:
+            with pytest.raises(ValueError, match="donated_buffer = False"):
+                funcgrad.grads_of(each, plain)
+        else:
+            assert_rows(funcgrad.grads_of(each, plain), expected, unit=2.0**-24)
+        each.sum().backward()
+
+
+def test_huge_pages_only_just_after_rows_were_freed(monkeypatch):
+    huge, allocate = [], pages.allocate
+    monkeypatch.setattr(pages, "allocate", lambda *args: huge.append(1) or allocate(*args))
+    monkeypatch.setattr(pages, "_host_takes_free_pages", lambda: True)
+    monkeypatch.setattr(pages, "_freed_bytes", 0)
+    monkeypatch.setattr(pages, "_KEPT_SECONDS", 3600)
+
+    def block():
+        return pages.uninitialised((2**22,), torch.float32, torch.device("cpu"))
+
+    held = [block()[1:], block()]
+    assert not huge
+    held[:] = []
+    held += [block(), block(), block()]
+    assert len(huge) == 2
+    held[:] = []
+    monkeypatch.setattr(pages, "_KEPT_SECONDS", 0)
+    block()
+    assert len(huge) == 2
