@@ -233,7 +233,15 @@ class Widening:
                 in_place = [*in_place, tensor]
         for tensor in in_place:
             self._shadows.publish(tensor)
-        return real
+        if "reduce_scatter" not in op.name:
+            return real
+        # At each wait, gloo copies its own buffer into the output again. Let that be the shadow's.
+        handles = leaves(wide)
+        return mapped(lambda own: _unless_tensor(own, next(handles)), real)
+
+
+def _unless_tensor(own: Any, partner: Any) -> Any:
+    return own if isinstance(own, Tensor) else partner
 
 
 def _both(own: Any, partner: Any) -> bool:
