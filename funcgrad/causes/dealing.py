@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from funcgrad.causes.forward import first_difference
 from funcgrad.causes.remainder import Remainder, scaled
@@ -19,58 +20,116 @@ from funcgrad.runs.finding import Finding
 from funcgrad.runs.measure import Sketches
 from funcgrad.runs.run import SIDES
 
-Count = tuple[str, str]
-"""What was counted, and at which line."""
+_MOST_MEANS = 3
+
+
+class Count(NamedTuple):
+    what: str
+    line: str
+    turn: int
+    """Which of that line's counts within a backward pass."""
+
+
+class Mean(NamedTuple):
+    """A guess: this term of each loss, or all of it, is a mean over this count."""
+
+    count: Count
+    term: tuple[str, int] | None
 
 
 def _counts(trace: Trace) -> dict[Count, list[float]]:
-    return {**trace.ops.counts, ("samples", ""): list(trace.modules.group_sizes)}
+    """Each with one value for each backward pass."""
+    found, passes = {}, len(trace.passes)
+    every = {**trace.ops.counts, ("samples", ""): list(trace.modules.group_sizes)}
+    for (what, line), values in every.items():
+        turns = len(values) // passes if passes and not len(values) % passes else 0
+        found |= {Count(what, line, turn): values[turn::turns] for turn in range(turns)}
+    return found
+
+
+def _terms(trace: Trace) -> dict[tuple[str, int], list[Pass]]:
+    """The same for the terms of the loss. A loop may add several at one line."""
+    found, passes = {}, len(trace.passes)
+    for line in dict.fromkeys(term.line for term in trace.backward.terms):
+        terms = [term for term in trace.backward.terms if term.line == line]
+        turns = len(terms) // passes if not len(terms) % passes else 0
+        found |= {(line, turn): terms[turn::turns] for turn in range(turns)}
+    return found
 
 
 def _shares(trace: Trace, count: Count) -> list[float]:
     """For each backward pass, the weight that its count asks for. They average 1."""
     values, passes = _counts(trace).get(count, []), len(trace.passes)
-    if len(values) != passes or not sum(values):
-        return [1.0] * passes
-    return [value * passes / sum(values) for value in values]
+    return [value * passes / sum(values) for value in values] if sum(values) else [1.0] * passes
 
 
-def _uneven(rest: Remainder) -> Iterator[tuple[Count, dict[str, Any]]]:
+def _uneven(rest: Remainder) -> dict[Count, dict[str, Any]]:
+    """The counts that differ between passes, with the facts of the side that shows it first."""
+    found: dict[Count, dict[str, Any]] = {}
     for trace in rest.traces if rest.pair.dealt else reversed(rest.traces):
-        for (what, line), values in _counts(trace).items():
-            if len(values) == len(trace.passes) and len(set(values)) > 1:
-                pieces = rest.pair.pieces or "backward passes"
-                facts = {"what": what, "counts": values, "total": sum(values), "pieces": pieces}
-                yield (what, line), {**facts, "count": len(values), "line": trace.passes[0].line}
+        for count, values in _counts(trace).items():
+            if len(set(values)) > 1 and count not in found:
+                found[count] = {
+                    "what": count.what,
+                    "counts": values,
+                    "total": sum(values),
+                    "count": len(values),
+                    "pieces": rest.pair.pieces or "backward passes",
+                    "line": count.line or trace.passes[0].line,
+                }
+    return found
 
 
 def uneven_means(rest: Remainder) -> Remainder:
-    """Each backward pass takes a mean over its own count, in the whole loss or in one term."""
-    for count, facts in _uneven(rest):
-        where = count[1] or facts["line"]
-        shares = [_shares(trace, count) for trace in rest.traces]
-        if any(trace.delivered is None for trace in rest.traces):
-            if _closes_the_loss(rest, shares):  # Sharding hides each pass's gradient.
+    """Each backward pass takes a mean over its own count, in the whole loss or in some terms."""
+    uneven = _uneven(rest)
+    if any(trace.delivered is None for trace in rest.traces):  # Shards hide each pass's gradient.
+        for count, facts in uneven.items():
+            if _closes_the_loss(rest, [_shares(trace, count) for trace in rest.traces]):
                 claims = "uneven means", "counts close the loss"
-                return rest.located(Finding("weighting", where, claims, facts)).given_up()
-            continue
-        for term in ("", *dict.fromkeys(t.line for t in rest.traces[1].backward.terms)):
-            after = rest
-            for side in SIDES:
-                after = after.with_side(side, grads=_reweighted(rest, side, term, shares[side]))
-            if not after.open:
-                said = ("uneven means", *["mean term"] * bool(term), "counts close it")
-                return after.removed(Finding("weighting", where, said, {**facts, "term": term}))
+                return rest.located(Finding("weighting", facts["line"], claims, facts)).given_up()
+        return rest
+    terms = dict.fromkeys([None, *_terms(rest.traces[0]), *_terms(rest.traces[1])])
+    guesses = [Mean(count, term) for term in terms for count in uneven]
+    chosen: list[Mean] = []
+    steps = []
+    while guesses and len(chosen) < _MOST_MEANS:
+        best, after = _best_guess(rest, chosen, guesses)
+        chosen.append(best)
+        facts = uneven[best.count]
+        claims = ("uneven means", *["mean term"] * bool(best.term))
+        finding = Finding("weighting", facts["line"], claims, facts, after.gap(*after.grads))
+        if not after.open:
+            last = replace(finding, claims=(*claims, "counts close it"))
+            return after.located(*steps, last)
+        steps.append(finding)
+        guesses = [g for g in guesses if g.term and best.term and g.term != best.term]
     return rest
 
 
-def _reweighted(rest: Remainder, side: int, term: str, shares: Sequence[float]) -> Sketches:
+def _best_guess(
+    rest: Remainder, chosen: Sequence[Mean], guesses: Sequence[Mean]
+) -> tuple[Mean, Remainder]:
+    """The first that closes the gap, or else the term that narrows it most."""
+    tried = []
+    for guess in guesses:
+        after = rest
+        for side in SIDES:
+            after = after.with_side(side, grads=_reweighted(rest, side, [*chosen, guess]))
+        if not after.open:
+            return guess, after
+        tried.append((guess, after))
+    return min(tried, key=lambda pair: (pair[0].term is None, pair[1].gap(*pair[1].grads)))
+
+
+def _reweighted(rest: Remainder, side: int, means: Sequence[Mean]) -> Sketches:
     trace = rest.traces[side]
-    parts = [t for t in trace.backward.terms if t.line == term] if term else trace.passes
-    if len(parts) != len(shares):
-        parts, shares = [], []
-    extra = [share - 1 for share in shares]
-    total = mix([*trace.passes, *parts], [*[1.0] * len(trace.passes), *extra])
+    parts, weights = list(trace.passes), [1.0] * len(trace.passes)
+    for count, term in means:
+        own = trace.passes if term is None else _terms(trace).get(term, [])
+        parts += own
+        weights += [share - 1 for share in _shares(trace, count)] if own else []
+    total = mix(parts, weights)
     # What one script does to .grad afterwards, such as clipping, follows from the gradient.
     return total if rest.pair.dealt else scaled(total, rest.factors[side] or 1.0)
 

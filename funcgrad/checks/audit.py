@@ -18,6 +18,7 @@ import torch.distributed as dist
 from funcgrad.checks.examine import Allow, examine, switched_off
 from funcgrad.inputs.arguments import require_choice
 from funcgrad.judge.allowances import FLOOR
+from funcgrad.judge.hearing import hear
 from funcgrad.report import audit as words
 from funcgrad.report.data import Report
 from funcgrad.report.fields import Verdict
@@ -35,7 +36,7 @@ from funcgrad.scripts.launch.command import Command
 from funcgrad.scripts.launch.machines import Leading, on_shared_folder
 from funcgrad.scripts.launch.workspace import handling, temporary_workspace
 from funcgrad.scripts.script import Launcher, Script, Setting
-from funcgrad.scripts.source import Borrowing, SameConstants, ScriptSource
+from funcgrad.scripts.source import Borrowing, SameConstants, ScriptSource, Unobserved
 
 Train = Sequence[str | os.PathLike[str]] | Callable[[], object]
 
@@ -178,6 +179,9 @@ def _examined(pair: Pair, sides: Sequence[ScriptSource], codes: Sequence[str]) -
     hidden = any(f.code == "unsynced" or "clips each micro-batch" in f.claims for f in faults)
     if any(fault.code == "unsynced" and fault not in faults for fault in seen) and pair.dealt:
         pair = replace(pair, sources=(pair.sources[0], Borrowing(pair.sources[0], None)))
+    if _needs_probes(pair, sides):
+        for side in sides:
+            side.script.probes = 1 if pair.dealt else 2
     report = examine(pair, [code for code in codes if code in _SWITCHES], faults, not hidden)
     if faults and report.verdict is Verdict.MISMATCH:
         agree = all(row.verdict is not Verdict.MISMATCH for row in report.parameters.values())
@@ -192,6 +196,13 @@ def _examined(pair: Pair, sides: Sequence[ScriptSource], codes: Sequence[str]) -
         evidence=f"{starts}; {report.evidence}",
         unchecked=tuple(dict.fromkeys(unchecked)),
     )
+
+
+def _needs_probes(pair: Pair, sides: Sequence[ScriptSource]) -> bool:
+    """Whether the replays are so close that rounding which they still hold may explain it."""
+    first, second = map(Unobserved, pair.sources)
+    plain = replace(pair, sources=(first, second)).under(*sides[0].script.setting.interventions)
+    return hear(plain).ruling.reason == "unprobed"
 
 
 def _faults(side: ScriptSource, is_reference: bool) -> list[Finding]:

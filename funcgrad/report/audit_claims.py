@@ -43,7 +43,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "Sum the terms without taking means, and divide once by the whole step's {total:.7g} "
         "{what}, counted over all micro-batches and ranks.",
     ),
-    "mean term": ("That mean is one term of the loss: {term}.",),
+    "mean term": ("That mean is one term of the loss.",),
     "counts close it": ("Weighted by those counts, the gradients agree.",),
     "counts close the loss": ("Weighted by those counts, the losses agree.",),
     "uneven weights": (

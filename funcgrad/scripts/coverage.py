@@ -49,7 +49,6 @@ def left_out(script: Script) -> list[str]:
         sentences.append(words.CLEARING.format(why=why))
     if step.split_by_hand:
         sentences.append(words.SPLIT_BY_HAND.format(names=listing(step.split_by_hand)))
-    is_sharded = step.split_by_hand or any(record.run.parts for record in step.records)
-    if len(step.records) > len(step.data_ranks) == 1 and step.inputs.calls and not is_sharded:
+    if len(step.records) > len(step.data_ranks) == 1 and step.inputs.calls and not step.is_sharded:
         sentences.append(words.SAME_DATA)
     return sentences

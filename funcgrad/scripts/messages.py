@@ -92,6 +92,8 @@ class Survey:
     """Whether it draws noise other than dropout's."""
     calmed: bool = False
     """Whether such draws, and shuffles, were replaced by constants."""
+    reenters: bool = False
+    """Whether a backward pass starts another, as a reentrant checkpoint does."""
     faults: tuple[Finding, ...] = ()
 
 

@@ -35,6 +35,8 @@ class Script:
     setting: Setting
     name: str
     starts: int = 0
+    probes: int = 0
+    """How many starts may measure each kind of noise. None do, unless the verdict needs them."""
     scouted: Step = field(init=False)
 
     def scout(self, weights: Sequence[Weights] = (), feeds: Sequence[Feed] = ()) -> None:

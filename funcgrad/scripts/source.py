@@ -26,13 +26,13 @@ _PYTHON_DRAWS = (
 )
 
 
-def _as_started(request: Request) -> Request:
+def _as_started(request: Request, tracer: str = "terms") -> Request:
     """The run that answers a request, and with it the requests that usually come next."""
     precision, asked = request.precision, set(request.observers)
     if request.follow or (precision and asked == {"first_calls"}):
         return Request(precision, follow=True, observers=("first_calls",))
     if asked & {"trace", "terms"} or (precision and request.repeat):
-        return Request(precision, observers=("terms",))
+        return Request(precision, observers=(tracer,))
     if not precision and (request.repeat or asked & {"flushes", "first_calls"}):
         return Request(observers=("flushes", "first_calls"))
     if asked <= {"nonfinite", "compensated_sums"}:
@@ -61,9 +61,14 @@ class ScriptSource:
         return replace(step.run, doubts=tuple(doubts))
 
     def step(self, request: Request) -> Step:
-        if request.nudge or request.interventions != self.script.setting.interventions:
+        if request.interventions != self.script.setting.interventions:
             raise Unavailable("is not started for that")
-        request = _as_started(request)
+        if request.nudge is None:
+            request = _as_started(request, self.script.scouted.tracer)
+        elif request.nudge.target != "digits" and request.nudge.seed < self.script.probes:
+            request = Request(request.precision, nudge=request.nudge)
+        else:
+            raise Unavailable("is not started for that")
         if request == Request():
             return self.script.scouted
         if request not in self.steps:
@@ -78,6 +83,7 @@ class ScriptSource:
             return Unavailable(f"has been started {STARTS} times")
         purpose = [self.label, request.precision and f"in {request.precision}"]
         purpose.append("to find the cause" if request.observers else "")
+        purpose.append("to measure its noise" if request.nudge else "")
         try:
             return self.script.again(request, self.feeds, ", ".join(filter(None, purpose)))
         except ScriptError as error:
@@ -109,3 +115,15 @@ class SameConstants:
 
     def run(self, request: Request) -> Run:
         return replace(self.source.run(request), constants=frozenset())
+
+
+@dataclass(frozen=True)
+class Unobserved:
+    """Answers only with the working run and the replay, which every audit makes."""
+
+    source: Source
+
+    def run(self, request: Request) -> Run:
+        if request.repeat or request.follow or request.observers:
+            raise Unavailable("is not started for that")
+        return self.source.run(request)

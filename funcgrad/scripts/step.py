@@ -32,12 +32,20 @@ class Step:
     @cached_property
     def run(self) -> Run:
         run = added_up(self._ranks)
-        traces = [record.run.observed.get("terms") for record in self.data_ranks]
-        if traces[0] is None:
+        if self.tracer not in run.observed:
             return run
-        is_sharded = any(own.parts for own in self._ranks)
-        trace = joined([t for t in traces if t is not None], list(run.grads), is_sharded)
+        traces = [record.run.observed[self.tracer] for record in self.data_ranks]
+        trace = joined(traces, list(run.grads), self.is_sharded)
         return replace(run, observed={"trace": trace, "terms": trace})
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(own.parts for own in self._ranks)
+
+    @property
+    def tracer(self) -> str:
+        """The observer for causes. Splitting a loss into terms takes more passes over its graph."""
+        return "trace" if self.is_sharded or any(s.reenters for s in self.surveys) else "terms"
 
     @cached_property
     def data_ranks(self) -> list[Record]:

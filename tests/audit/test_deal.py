@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+import funcgrad
 from tests.audit.loops import (
     audit,
     classify,
@@ -127,6 +128,51 @@ def one_term_wrong(model, x, y):
 def test_losses_that_depend_on_the_deal(loss_fn, code):
     report = audit(classify, loss_fn)
     assert (report.verdict, codes(report)) == ("mismatch", [code]), report
+
+
+def test_several_means_that_one_line_adds_up():
+    def three_terms(model, x, y):
+        total = 0.0
+        for term in (cross_entropy, selected_mean, class_weights):
+            total += term(model, x, y).expand(len(x)).mean()
+        return total
+
+    report = audit(classify, three_terms)
+    assert codes(report) == ["weighting", "weighting"]
+    lines = {line_of(selected_mean, "return"), line_of(class_weights, "return")}
+    assert {cause.where for cause in report.causes} == lines
+    assert report.causes[0].remaining > 1e-3 > 1e-12 > report.causes[1].remaining
+
+
+class Opaque(torch.autograd.Function):
+    """A kernel that the replay cannot follow, and that rounds its sum over the samples."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, half_product(grad.T, ctx.saved_tensors[0])
+
+
+@torch.library.custom_op("audit_tests::half_product", mutates_args=())
+def half_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a.bfloat16() @ b.bfloat16()).to(a.dtype)
+
+
+def test_the_rounding_of_an_opaque_kernel_is_measured_if_it_matters():
+    def loss_fn(model, x, y, weight=None):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = Opaque.apply(x.bfloat16(), model[0].weight.bfloat16()) + model[0].bias
+            return F.cross_entropy(model[1:](hidden), y, weight)
+
+    report = funcgrad.audit(partial(classify, loss_fn))
+    assert report.verdict == "rounding", report
+    assert "half_product" in report.evidence
+    bad = audit(classify, partial(loss_fn, weight=torch.tensor([1.0, 3.0, 9.0])))
+    assert bad.verdict == "mismatch"
 
 
 def test_batch_norm_is_named_and_can_be_allowed():
@@ -264,6 +310,12 @@ class Checkpointed(nn.Sequential):
         return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
 
 
+class Reentrant(Checkpointed):
+    def forward(self, x):
+        rest = nn.Sequential(*list(self)[1:])
+        return torch.utils.checkpoint.checkpoint(rest, self[0](x), use_reentrant=True)
+
+
 def doubled():
     model = network()
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
@@ -284,7 +336,7 @@ def compiled():
 
 
 @pytest.mark.parametrize(
-    "make", [transformer, Recurrent, Checkpointed, doubled, scripted, compiled]
+    "make", [transformer, Recurrent, Checkpointed, Reentrant, doubled, scripted, compiled]
 )
 def test_models(make):
     good = audit(classify, make=make)

@@ -27,6 +27,7 @@ class Listener(Protocol):
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
     def module_called(self, module: nn.Module, arguments: Any) -> None: ...
     def backward_begins(self, roots: Any, accumulates: bool) -> None: ...
+    def backward_reenters(self) -> None: ...
     def steps(self, optimizer: Optimizer, step: Callable[[], Any], closure: Any) -> Any: ...
     def skipped(self, optimizer: Optimizer) -> None: ...
 
@@ -99,7 +100,10 @@ class _Events:
             del self._thread.in_module
 
     def _backward(self, roots: Any, accumulates: bool, run: Callable[[], Any]) -> Any:
-        if self._in_backward or is_faking():  # A reentrant checkpoint, or the compiler's tracing.
+        if is_faking():  # The compiler is tracing.
+            return run()
+        if self._in_backward:
+            self._listener.backward_reenters()
             return run()
         self._listener.backward_begins(roots, accumulates)
         self._in_backward = True

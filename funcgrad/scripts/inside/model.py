@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -100,5 +100,6 @@ def _tensors(root: nn.Module) -> list[tuple[str, str, Tensor]]:
         own = dict(module.named_parameters(recurse=False)) | saved_buffers(module)
         found |= {".".join([*parts, name]): tensor for name, tensor in own.items()}
     paths = [name.split(".")[:-1] for name, t in found.items() if isinstance(t, nn.Parameter)]
-    shared = "".join(f"{part}." for part in os.path.commonprefix(paths))
+    levels = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    shared = "".join(f"{parts[0]}." for parts in levels)
     return [(name, name.removeprefix(shared), tensor) for name, tensor in found.items()]

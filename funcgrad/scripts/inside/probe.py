@@ -119,6 +119,10 @@ class Probe:
             self._scout.flow.note_backward(roots, self._round.steps)
             self._scout.clipping.note_backward()
 
+    def backward_reenters(self) -> None:
+        if self._scout is not None:
+            self._scout.reenters = True
+
     def steps(self, optimizer: Optimizer, step: Callable[[], Any], closure: Any) -> Any:
         """From the audited step on, no optimizer changes a weight."""
         self.optimizer_made(optimizer)

@@ -29,6 +29,7 @@ class Scout:
         self.mode = Mode()
         """Entered a step early, to follow prefetched batches to their device."""
         self.mode.add(self.flow)
+        self.reenters = False
         self._computed_in: dict[str, None] = {}
         self._communicates = self._drops = self._draws = self._calmed = False
 
@@ -67,6 +68,7 @@ class Scout:
             self._drops,
             self._draws,
             self._calmed,
+            self.reenters,
             (*self.clipping.faults.values(), *unoptimized(model, optimizers, reached)),
         )
 

@@ -36,7 +36,8 @@ settings = {
 def own_mean(trainer):
     class OwnMean(trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            return super().compute_loss(model, inputs, return_outputs) / args.accum
+            outputs = model(**inputs)
+            return (outputs.loss, outputs) if return_outputs else outputs.loss
 
     return OwnMean if args.bug == "mean" else trainer
 

@@ -1,0 +1,135 @@
+"""One script against another."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.audit.loops import (
+    audit,
+    classify,
+    codes,
+    cross_entropy,
+    language,
+    network,
+    points,
+)
+from tests.audit.scripts import toy
+
+WHOLE = partial(language, batch=8, accum=1)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_accumulation_against_one_batch(step):
+    good = audit(language, against=WHOLE, step=step)
+    assert good.verdict == "rounding", good
+    assert "8 samples in 2 micro-batches" in good.audited
+    assert "8 samples in 1 micro-batch " in good.audited
+    assert codes(audit(language, "mean", against=WHOLE, step=step)) == ["weighting"]
+
+
+def test_a_common_factor_shows_behind_clipping():
+    report = audit(language, "factor", against=WHOLE)
+    assert (report.verdict, codes(report)) == ("mismatch", ["scale"]), report
+    assert "2 times" in report.causes[0].message
+
+
+def test_micro_batches_of_one_sample():
+    assert codes(audit(language, "mean", 1, 8, against=WHOLE)) == ["weighting"]
+
+
+def test_other_weights_and_other_samples_are_made_the_same():
+    other = partial(WHOLE, seed=5, shuffle=True)
+    report = audit(language, against=other)
+    assert report.verdict == "rounding", report
+    assert all(any(words in note for note in report.notes) for words in ("weights", "samples"))
+    assert codes(audit(language, "mean", against=other)) == ["weighting"]
+
+
+def without_loader(first, accum=3):
+    torch.manual_seed(0)
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    x, y = points()[first : first + 12]
+    for _ in range(2):
+        for part in zip(x.chunk(accum), y.chunk(accum), strict=True):
+            (cross_entropy(model, *part) / 3).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_scripts_without_a_loader():
+    assert audit(without_loader, 0, against=partial(classify, batch=12, accum=1)).ok
+    assert codes(audit(without_loader, 0, against=partial(without_loader, 0, 1))) == ["scale"]
+
+
+@pytest.mark.parametrize(
+    ("train", "other", "words"),
+    [
+        (partial(without_loader, 0), partial(without_loader, 12), "other samples"),
+        (language, partial(language, batch=6, accum=1), "has 8, and that of the reference 6"),
+        (language, partial(WHOLE, prepare=lambda _: toy.Net(width=4)), "other weights"),
+        (
+            classify,
+            partial(classify, make=lambda: nn.Sequential(network(), nn.Linear(3, 3))),
+            "other weights",
+        ),
+    ],
+)
+def test_what_cannot_be_made_the_same_is_no_mismatch(train, other, words):
+    report = audit(train, against=other)
+    assert report.verdict == "inconclusive", report
+    assert words in " ".join(report.notes)
+
+
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = network()
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def autocast(model, x, y):
+    with torch.autocast("cpu", torch.bfloat16):
+        return cross_entropy(model, x, y)
+
+
+def in_bfloat16(model, x, y):
+    return cross_entropy(model, x.bfloat16(), y)
+
+
+def in_float64():
+    x, y = points().tensors
+    classify(make=lambda: network().double(), data=TensorDataset(x.double(), y))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        partial(classify, make=Wrapper),
+        partial(classify, autocast),
+        partial(classify, in_bfloat16, lambda: network().bfloat16()),
+        partial(classify, wrap=lambda loader: DataLoader(loader.dataset, 4, shuffle=True)),
+        in_float64,
+    ],
+)
+def test_other_wrappers_and_precisions(other):
+    report = audit(classify, batch=12, accum=1, against=other)
+    assert report.verdict == "rounding", report
+    doubled = audit(classify, lambda *batch: 2 * cross_entropy(*batch), against=other)
+    assert (doubled.verdict, codes(doubled)) == ("mismatch", ["scale"]), doubled
+
+
+def test_a_frozen_parameter_and_a_fault_of_the_reference():
+    def frozen():
+        model = network()
+        model[0].bias.requires_grad_(False)
+        return model
+
+    assert codes(audit(classify, make=frozen, against=classify)) == ["missing_gradient"]
+    (cause,) = audit(language, against=partial(WHOLE, "stale")).causes
+    assert cause.where.endswith("in the reference")
