@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from funcgrad.pytorch.private import update_scale
@@ -37,7 +38,25 @@ def _embedding_backward(
     return table
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """The experts' products in a mixture. `offs` cuts the dimension that has no axis of groups."""
+    if offs is None:
+        return a @ b
+    ends = offs.tolist()
+    groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    if a.ndim == b.ndim:
+        return torch.stack([a[:, group] @ b[group] for group in groups])
+    out = a.new_zeros(a.shape[-2], b.shape[-1])
+    for i, group in enumerate(groups):
+        if a.ndim == 2:
+            out[group] = a[group] @ b[i]
+        else:
+            out[:, group] = a[i] @ b[:, group]
+    return out
+
+
 FORMS: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_mm,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     "_amp_update_scale_": _update_scale,
     "embedding_dense_backward": _embedding_backward,

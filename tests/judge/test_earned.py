@@ -97,7 +97,9 @@ def test_a_maximum_that_rounding_tips():
     def loss(model, batch):
         return F.max_pool1d(model(batch[0]).mT, 4).float().square().mean()
 
-    report = judged(full(loss), accumulated(times(1 / 5, loss), 6, 6 / 5), (model.to(HALF), (x.to(HALF),)))
+    report = judged(
+        full(loss), accumulated(times(1 / 5, loss), 6, 6 / 5), (model.to(HALF), (x.to(HALF),))
+    )
     assert report.verdict == "rounding"
     assert "tipped" in report.notes[0]
 
@@ -191,3 +193,21 @@ def test_a_route_that_sums_with_care(method):
 
     assert judged(full(), careful(3), classifier(dtype=HALF)).sensitivity < 1e-6
     assert judged(full(), careful(3.001), classifier(dtype=HALF)).verdict == "mismatch"
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="torch has no grouped_mm")
+@pytest.mark.parametrize("shapes", [((16, 8), (2, 8, 8)), ((2, 8, 8), (8, 16)), ((8, 16), (16, 8))])
+def test_the_experts_grouped_products_are_replayed(shapes):
+    model = nn.ParameterList(torch.randn(shape, dtype=HALF) for shape in shapes)
+    ends = torch.tensor([8, 16], dtype=torch.int32)
+
+    def grouped(model, _):
+        F.grouped_mm(*model, offs=ends).float().sin().sum().backward()
+
+    def looped(model, _):
+        a, b = model
+        lefts = a if a.ndim == 3 else a.chunk(2, 0 if b.ndim == 3 else 1)
+        rights = b if b.ndim == 3 else b.chunk(2, 1 if a.ndim == 3 else 0)
+        sum((x @ y).float().sin().sum() for x, y in zip(lefts, rights, strict=True)).backward()
+
+    assert judged(grouped, looped, (model, ())).replay_gap < 1e-14

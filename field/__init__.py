@@ -1,0 +1,1 @@
+"""funcgrad on released libraries, unmodified."""

@@ -1,0 +1,114 @@
+"""False alarms on real architectures: `python -m field.harmless --first-seed N`."""
+
+import argparse
+import copy
+import random
+import sys
+import warnings
+from collections import Counter
+from functools import cache
+
+import torch
+import transformers
+from tabulate import tabulate
+from tqdm import tqdm
+
+import funcgrad
+from field.architectures import ARCHITECTURES, padded
+
+PRECISIONS = ("float32", "bfloat16", "float16", "autocast")
+STYLES = ("shuffled", "micro-batches", "checkpointing", "eager attention", "loss scaling")
+_SEEDS_A_MODEL = 2500
+
+
+def fresh(architecture, seed):
+    torch.manual_seed(seed)
+    model = architecture.build()
+    # BatchNorm in training mode would make micro-batches another computation.
+    return model.train(architecture.name != "resnet"), architecture.samples(16)
+
+
+@cache
+def trained(architecture_number, seed):
+    model, samples = fresh(ARCHITECTURES[architecture_number], seed)
+    optimizer, batch = torch.optim.Adam(model.parameters(), 5e-3), padded(samples)
+    for _ in range(40):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, samples
+
+
+def make_pair(seed):
+    rng = random.Random(seed)
+    number, weights = rng.randrange(len(ARCHITECTURES)), rng.choice(["fresh", "trained"])
+    architecture, precision, style = (
+        ARCHITECTURES[number],
+        rng.choice(PRECISIONS),
+        rng.choice(STYLES),
+    )
+    if weights == "trained":
+        model, samples = copy.deepcopy(trained(number, seed // _SEEDS_A_MODEL))
+    else:
+        model, samples = fresh(architecture, seed)
+    if style == "checkpointing" and not model.supports_gradient_checkpointing:
+        style = "shuffled"
+    dtype = getattr(torch, precision.replace("autocast", "float32"))
+    batch = padded(rng.sample(samples, rng.randint(2, 6)))
+    batch = {k: v.to(dtype) if v.is_floating_point() else v for k, v in batch.items()}
+    count = len(batch["labels"])
+    order, cut = rng.sample(range(count), count), rng.randrange(1, count)
+
+    def backward(model, batch, rows, scale=1.0):
+        part = {key: value[rows] for key, value in batch.items()}
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
+            loss = model(**part).loss.float()
+        (loss * scale * architecture.targets(part) / architecture.targets(batch)).backward()
+
+    def route_a(model, batch):
+        backward(model, batch, slice(None))
+
+    def route_b(model, batch):
+        if style == "checkpointing":
+            model.gradient_checkpointing_enable()
+        if style == "eager attention":
+            model.set_attn_implementation("eager")
+        scale = 3.0 if style == "loss scaling" else 1.0
+        for rows in (order[:cut], order[cut:]) if style == "micro-batches" else [order]:
+            backward(model, batch, rows, scale)
+        for parameter in model.parameters():
+            if parameter.grad is not None and scale != 1:
+                parameter.grad /= scale
+
+    return (architecture, precision, weights, style), (model.to(dtype), route_a, route_b, batch)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=1_000_000)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    verdicts, failures = Counter(), 0
+    for seed in tqdm(range(options.first_seed, options.first_seed + options.pairs), disable=None):
+        description, arguments = make_pair(seed)
+        try:
+            report = funcgrad.compare(*arguments)
+        except NotImplementedError:  # The model itself does not run in this dtype on a CPU.
+            verdicts[description[1], "does not run"] += 1
+            continue
+        verdicts[description[1], str(report.verdict)] += 1
+        if not report:
+            failures += 1
+            codes = [cause.code for cause in report.causes]
+            tqdm.write(f"seed {seed}: {', '.join(map(str, description))}: {report.verdict} {codes}")
+    kinds = sorted({verdict for _, verdict in verdicts})
+    rows = [[p, *(verdicts[p, kind] for kind in kinds)] for p in PRECISIONS]
+    print(tabulate(rows, ["precision", *kinds], "github"))
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()
