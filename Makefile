@@ -25,7 +25,7 @@ bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.speed
 	.venv-bench/bin/python -m benchmarks.small_steps
 	.venv-bench/bin/python -m benchmarks.fine_tuning
-	.venv-bench/bin/python -m benchmarks.sums
+	.venv-bench/bin/python -m benchmarks.sums --repeats 2
 	.venv-bench/bin/python -m benchmarks.scaling
 
 $(BIN)/python:

@@ -66,7 +66,7 @@ def awkward_norms():
             "funcgrad": lambda rows=rows: rows().norms(),
         }
         torch.testing.assert_close(runs["funcgrad"](), runs["loop"](), rtol=1e-3, atol=0)
-        times = best_times(runs, 2)
+        times = best_times(runs, 2, once=["loop"])
         passes = [times[method] / times["plain"] for method in ("loop", "funcgrad")]
         table.append([name, rows().engine.name, f"{1000 * times['plain']:.0f} ms", *passes])
     headers = ["Norms of 16 x 64 tokens", "Engine", "One plain pass", "Loop", "funcgrad"]
@@ -176,7 +176,7 @@ def private_step(lora):
     model = distilgpt2(lora)
     runs = {name: STEPS[name](model, ids, 1.0) for name, fault in cells.items() if fault is None}
     peaks = {name: peak_bytes(run) for name, run in runs.items()}
-    times = best_times(runs, 2 if lora else 1)
+    times = best_times(runs, 1)
     cells |= {name: f"{times[name]:.2f} ({peaks[name] / 2**20:.0f})" for name in runs}
     own = times.pop("funcgrad")
     return cells | {"Speed over the fastest right mode": f"{min(times.values()) / own:.2f}"}

@@ -5,10 +5,11 @@ import sys
 from functools import partial
 
 import torch
+from tabulate import tabulate
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import funcgrad
-from benchmarks.timing import best_times, high_water, peak_bytes
+from benchmarks.timing import best_times, high_water, measured, peak_bytes
 from benchmarks.workloads import WORKLOADS, mlp, plain_pass, total_loss
 from funcgrad.gradients.rows.result import rows_of
 
@@ -31,18 +32,17 @@ def norms_of(model, loss_fn, batch, **options):
     return funcgrad.per_sample_grads(model, loss_fn, batch, **options).norms()
 
 
+def show(rows, headers):
+    print(tabulate(rows, headers, "github", disable_numparse=True), end="\n\n")
+
+
 def language_norms():
     model, batch = distilgpt2(32)
-    runs = {
-        "plain": partial(plain_pass, model, batch, language_loss),
-        "norms": partial(norms_of, model, language_loss, batch),
-    }
-    times, peaks = best_times(runs, 2), {name: peak_bytes(run) for name, run in runs.items()}
-    print(
-        f"distilgpt2 norms, 32 x 64 tokens: {times['norms'] / times['plain']:.2f} plain passes of "
-        f"{times['plain']:.1f} s; peak {peaks['norms'] / MIB:.0f} MiB against "
-        f"{peaks['plain'] / MIB:.0f}"
-    )
+    _, plain, plain_peak = measured(partial(plain_pass, model, batch, language_loss))
+    _, spent, peak = measured(partial(norms_of, model, language_loss, batch))
+    time = f"{spent / plain:.2f} plain passes of {plain:.1f} s"
+    memory = f"{peak / MIB:,.0f} MiB, against {plain_peak / MIB:,.0f} for a plain pass"
+    show([["Per-sample norms, 32 x 64 tokens", time, memory]], ["Job", "Time", "Peak memory"])
 
 
 def language_check():
@@ -68,37 +68,37 @@ def language_check():
             funcgrad.check_accumulation, model, language_loss, batch, micro_batch_size=2
         ),
     }
-    assert all(check() for check in checks.values())
-    times, size = best_times({"both": both, **checks}, 2), sum(p.nbytes for p in model.parameters())
-    base = peak_bytes(both) / size
-    print(
-        f"distilgpt2, 8 x 64 tokens: both routes take {times['both']:.1f} s and "
-        f"{base:.1f} times the parameters' size"
-    )
+    both()  # Loads the weights' pages and starts the threads.
+    _, base, base_peak = measured(both)
+    size = sum(p.nbytes for p in model.parameters())
+    rows = [["Both routes alone", f"{base:.1f} s", f"{base_peak / size:.1f}"]]
     for name, check in checks.items():
-        print(
-            f"  {name}: {times[name] / times['both']:.1f} times as long, peak "
-            f"{peak_bytes(check) / size:.1f} times the parameters' size"
-        )
+        report, spent, peak = measured(check)
+        assert report
+        rows.append([f"A passing `{name}`", f"{spent / base:.1f} times that", f"{peak / size:.1f}"])
+    show(rows, ["8 x 64 tokens", "Time", "Peak memory over the parameters' size"])
 
 
 def larger_batches():
-    for name, build in WORKLOADS.items():
+    columns = []
+    for build in WORKLOADS.values():
         model, batch = build()
-        n = len(batch[0])
-        batches = {1: batch, 10: build(10 * n)[1]}
-        times = {}
-        for k, b in batches.items():  # Not in turns: each size runs on as in a training loop.
-            times |= best_times({k: partial(norms_of, model, total_loss, b)}, 5)
-        working = []
-        for b in batches.values():
+        n, times, working, held = len(batch[0]), [], [], []
+        for b in (batch, build(10 * n)[1]):  # Not in turns: each runs on as in a training loop.
             run = partial(funcgrad.per_sample_grads, model, total_loss, b, chunk_size=n // 2)
-            held = sum(rows.nbytes for rows in rows_of(run()).values())
-            working.append(f"{(peak_bytes(run) - held) / MIB:.0f} (+{held / MIB:.0f} of result)")
-        print(
-            f"{name}, ten times the batch: {times[10] / times[1]:.1f} times as long; "
-            f"MiB with a fixed chunk: {' then '.join(working)}"
-        )
+            grads, _, peak = measured(run)
+            held.append(sum(rows.nbytes for rows in rows_of(grads).values()))
+            working.append(peak - held[-1])
+            del grads
+            times += best_times({"norms": partial(norms_of, model, total_loss, b)}, 2).values()
+        sizes = [" to ".join(f"{size / MIB:,.0f}" for size in pair) for pair in (working, held)]
+        columns.append([f"{times[1] / times[0]:.1f}", *sizes])
+    titles = [
+        "Growth of the time for norms",
+        "Working memory with a fixed `chunk_size`, MiB",
+        "The result itself, MiB",
+    ]
+    show(zip(titles, *columns, strict=True), ["Ten times the batch", *WORKLOADS])
 
 
 def scan_once(samples):

@@ -69,7 +69,7 @@ def main():
     assert transformers.GPT2LMHeadModel  # Loads as much as a real training script has.
     table = []
     for job, peer, (theirs, own) in jobs():
-        times = best_times({"peer": theirs, "own": own}, 6)
+        times = best_times({"peer": theirs, "own": own}, 4)
         milliseconds = [1000 * times["peer"], 1000 * times["own"]]
         table.append([job, peer, *milliseconds, times["own"] / times["peer"]])
     headers = ["Job", "Peer", "Peer, ms", "funcgrad, ms", "Times as long"]

@@ -10,10 +10,11 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.contenders import JOBS, MAX_NORM, loss_loop, sample_loop
-from benchmarks.timing import best_times, peak_bytes, times_after_a_pause
+from benchmarks.timing import best_times, measured, peak_bytes, times_after_a_pause
 from benchmarks.workloads import WORKLOADS, plain_pass
 
 PAUSED, ALONE = "All rows after a pause of 3 s", ("vmap(grad)", "funcgrad, new memory")
+SLOW = 0.6  # Seconds. A slower method gets two calls, which keeps the whole run short.
 
 
 def references(model, batch):
@@ -43,11 +44,13 @@ def measure(workload, jobs, repeats):
     expected, results = references(model, batch), {}
     plain = partial(plain_pass, model, batch)
     for job in jobs:
-        ready = {}
+        ready, first = {}, {}
         for method, prepare in JOBS[job].items():
             try:
                 run = prepare(model, batch)
-                right = is_right(run(), expected[job])
+                result, *first[method] = measured(run)
+                right = is_right(result, expected[job])
+                del result
             except Exception as error:
                 if method.startswith("funcgrad"):
                     raise
@@ -59,15 +62,20 @@ def measure(workload, jobs, repeats):
             assert right or not method.startswith("funcgrad"), (workload, job, method)
             results[job, method] = "wrong"
             ready |= {method: run} if right else {}
-        times = best_times({"plain": plain, **ready}, repeats)
+        # These two are meant to be timed in a loop, and their first calls get new pages.
+        looping = ("funcgrad, new memory", "funcgrad, reused memory")
+        once = [method for method in ready if first[method][0] > SLOW and method not in looping]
+        times = best_times({"plain": plain, **ready}, repeats, once)
         for method, run in ready.items():
-            results[job, method] = times[method] / times["plain"], peak_bytes(run)
+            spent, peak = first[method]
+            peak = peak if method in once else peak_bytes(run)
+            results[job, method] = min(spent, times[method]) / times["plain"], peak
         if job == "All rows":
             alone = {method: ready[method] for method in ALONE}
-            for method, spent in times_after_a_pause(alone, 3).items():
+            for method, spent in times_after_a_pause(alone, repeats).items():
                 results[PAUSED, method] = spent / times["plain"], results[job, method][1]
     rows = expected["All rows"]
-    times = best_times({"plain": plain, "zero": lambda: [r.zero_() for r in rows]}, repeats)
+    times = best_times({"plain": plain, "zero": lambda: [r.zero_() for r in rows]}, 1)
     results["Only zeroing the rows", ""] = f"{times['zero'] / times['plain']:.2f}"
     results["One plain pass", ""] = (
         f"{1000 * times['plain']:.0f} ms ({peak_bytes(plain) / 2**20:.0f})"
@@ -94,7 +102,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     results = {name: measure(name, options.jobs, options.repeats) for name in options.workloads}
@@ -108,7 +116,13 @@ def main():
     keys = next(iter(results.values()))
     rows = [[*key, *(cell(r[key]) for r in results.values())] for key in keys]
     print(tabulate(rows, ["Job", "Method", *results], "github"), end="\n\n")
-    headers = ["Geometric mean", "", "Plain passes", "Speed over the fastest peer", "At worst"]
+    headers = [
+        "Geometric mean",
+        "Method",
+        "Plain passes",
+        "Speed over the fastest peer",
+        "At worst",
+    ]
     print(tabulate(comparisons(results), headers, "github", floatfmt=".2f"))
 
 

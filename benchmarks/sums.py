@@ -22,7 +22,7 @@ def race(contenders, repeats):
     times = best_times(contenders, repeats)
     baseline = next(iter(times.values()))
     rows = [(name, 1000 * taken, taken / baseline) for name, taken in times.items()]
-    return tabulate(rows, headers=["method", "ms", "ratio"], floatfmt=".2f")
+    return tabulate(rows, ["method", "ms", "ratio"], "github", floatfmt=".2f")
 
 
 def reducers(rows, columns):
@@ -57,7 +57,8 @@ def accumulator_costs(micro_batches, repeats):
     accumulators = {method: Accumulator(model, method=method) for method in METHODS}
     costs = [[step(accumulator) for accumulator in accumulators.values()] for _ in range(repeats)]
     medians = map(statistics.median, zip(*costs, strict=True))
-    return tabulate(zip(METHODS, medians, strict=True), ["method", "added"], floatfmt=".1%")
+    rows = zip(METHODS, medians, strict=True)
+    return tabulate(rows, ["method", "added"], "github", floatfmt=".1%")
 
 
 def main():

@@ -22,11 +22,16 @@ def timed(run):
     return spent
 
 
-def best_times(contenders, repeats):
-    """Each runs three times a turn, as in a training loop; more if quick, once if very slow."""
-    times = dict.fromkeys(contenders, math.inf)
+def best_times(contenders, repeats, once=()):
+    """Each runs three times a turn, as in a training loop; more if quick, once if very slow.
+
+    Those named in `once` make a single call in all.
+    """
+    times = {name: timed(run) if name in once else math.inf for name, run in contenders.items()}
     for _ in range(repeats):
         for name, run in contenders.items():
+            if name in once:
+                continue
             turn = clock()
             for call in itertools.count():
                 if clock() - turn > (0.25 if call >= 3 else 2.5):
@@ -55,11 +60,16 @@ def high_water():
 
 def peak_bytes(run):
     """How far the resident memory rises during `run`."""
+    return measured(run)[2]
+
+
+def measured(run):
+    """One call's result, its time, and how far the resident memory rises."""
     if not Path("/proc/self/clear_refs").exists():
-        return math.nan
+        start = clock()
+        return run(), clock() - start, math.nan
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _status("VmRSS")
-    run()
-    return high_water() - before
+    before, start = _status("VmRSS"), clock()
+    return run(), clock() - start, high_water() - before

@@ -1,7 +1,7 @@
 """Which training samples pushed the model towards a test error?
 
-A step on a sample lowers the test loss by the learning rate times the inner product of the two
-gradients. Summed over training, that is the sample's influence. Training again tests the answer.
+To first order, a step on a sample lowers the test loss by the learning rate times the inner product
+of the two gradients. Summed over training, that ranks the samples. Training again tests the answer.
 """
 
 import torch

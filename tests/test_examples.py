@@ -78,6 +78,19 @@ def test_wrong_labels():
     assert run("wrong_labels") >= 18
 
 
+def test_private_training():
+    accuracy, epsilon, gap_to_opacus = run("private_training")
+    assert accuracy > 0.85
+    assert 3 < epsilon < 4
+    assert gap_to_opacus < 150 * 2.0**-24  # A rounding for each sample of the batch.
+
+
+def test_influential_samples():
+    with_all, without_harmful, without_helpful, without_random = run("influential_samples")
+    assert without_harmful < min(with_all, without_random)
+    assert without_helpful > 1.5 * max(with_all, without_random)
+
+
 def test_bfloat16_accumulation():
     whole, into_grad, accumulated = run("bfloat16_accumulation").values()
     assert into_grad > 10 * whole
