@@ -272,6 +272,18 @@ def master_weights():
             p.data.copy_(master)
 
 
+def tried_out_first():
+    body, loader = network(), DataLoader(points(), 4)
+    optimizers = [torch.optim.SGD(body.parameters())]
+    head = nn.Linear(body(next(iter(loader))[0]).shape[1], 3)
+    optimizers.append(torch.optim.SGD(head.parameters()))
+    for x, y in loader:
+        F.cross_entropy(head(body(x)), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def sparse():
     table = nn.Embedding(3, 6, sparse=True)
     optimizer = torch.optim.SparseAdam(table.parameters())
@@ -282,7 +294,7 @@ def sparse():
 
 
 @pytest.mark.parametrize(
-    "train", [in_backward, without_modules, with_teacher, master_weights, sparse]
+    "train", [in_backward, without_modules, with_teacher, master_weights, tried_out_first, sparse]
 )
 @pytest.mark.parametrize("step", [1, 2])
 def test_unusual_loops_pass(train, step):

@@ -46,7 +46,8 @@ class Attempt:
             return
         self._first = module if self._first is None else self._first
         self._random = self._random or RandomState()
-        if module is self._first:
+        # A slice of a Sequential is a new module each time.
+        if _innermost(module) is _innermost(self._first):
             with unobserved():
                 self.inputs.note(_most_telling(tensors))
 
@@ -92,3 +93,8 @@ def _most_telling(tensors: list[Tensor]) -> Tensor:
         if not tensor.is_complex() and len(tensor.flatten()[:4096].unique()) > 2:
             return tensor
     return tensors[0]
+
+
+def _innermost(module: nn.Module) -> nn.Module:
+    child = next(module.children(), None)
+    return module if child is None else _innermost(child)

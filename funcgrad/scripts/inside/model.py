@@ -72,7 +72,10 @@ def _roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
     inner = {id(child) for module in modules for child in module.children()}
     roots = [_unwrapped(module) for module in modules if id(module) not in inner]
     contained = {id(m) for root in roots for m in root.modules() if m is not root}
-    return [root for root in dict.fromkeys(roots) if id(root) not in contained and _tensors(root)]
+    roots = [root for root in dict.fromkeys(roots) if id(root) not in contained]
+    held = {root: {id(tensor) for *_, tensor in _tensors(root)} for root in roots}
+    # A slice or a list of another's layers is no model of its own.
+    return [root for root in roots if held[root] and not any(held[root] < h for h in held.values())]
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

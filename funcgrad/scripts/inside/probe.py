@@ -87,6 +87,8 @@ class Probe:
         if any(known is optimizer for known in self._living_optimizers):
             return
         self._optimizers.append(weakref.ref(optimizer))
+        if self._watch is None and not (self._attempt and self._attempt.passes):
+            self._start_over()
         self._trainer = threading.current_thread()
         self._journal.stage = max(self._journal.stage, Stage.HAS_OPTIMIZER)
         if not self._modules or all(type(p) is torch.Tensor for p in held_by(optimizer)):
@@ -218,6 +220,13 @@ class Probe:
         request = request.under(*map(Intervention, calm))
         self._attempt = Attempt(request, model, [self._scout] if self._scout else [])
         self._attempt.take_as_exact(self._given)
+
+    def _start_over(self) -> None:
+        """The script is still setting up. What looked like the step's beginning was a trial."""
+        if self._attempt is not None:
+            self._attempt.close()
+        self._attempt = self._loaded = None
+        vars(self).pop("_model", None)
 
     def _begin_without_modules(self) -> None:
         self._settle_weights()

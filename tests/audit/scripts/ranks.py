@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 args = toy.options(wrap="ddp", tp=1)
-dist.init_process_group("gloo")
+if not dist.is_initialized():
+    dist.init_process_group("gloo")
 shape = dist.get_world_size() // args.tp, args.tp
 mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
 data = mesh["dp"]
