@@ -17,6 +17,7 @@ from torch import nn
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch import dynamo
 from funcgrad.pytorch.inductor import compiled_graphs
+from funcgrad.pytorch.private import next_sequence_number
 from funcgrad.pytorch.source import module_label
 from funcgrad.replay.graphs import Graphs
 from funcgrad.replay.scene import Scene
@@ -33,7 +34,7 @@ class Regions:
         self._changes = [
             tuple(map(str, c.arguments)) for c in request.interventions if c.name == COMPILE
         ]
-        self._calm = any(change.name == "expectations" for change in request.interventions)
+        self._calm = any(c.name in ("expectations", "no_dropout") for c in request.interventions)
         self._watched = bool(request.observers)
         self._disposable = bool(request.interventions)
         self._variants: dict[Any, dict[Any, dynamo.Recompiled]] = {}
@@ -47,17 +48,24 @@ class Regions:
 
     @property
     def uncompiled(self) -> bool:
-        """Whether the code was meant to run compiled, and none of it did."""
+        """Whether code that was meant to run compiled did not."""
         hows = [how for _, how, *_ in self._changes]
-        if self._watched or "not at all" in hows:
+        if self._is_eager:
             return False
-        meant = bool(self.log.regions) or "afresh" in hows
-        return meant and not any(region.graphs for region in self.log.regions)
+        return bool(self._idle()) or ("afresh" in hows and not self.log.regions)
+
+    @property
+    def _is_eager(self) -> bool:
+        return self._watched or any(how == "not at all" for _, how, *_ in self._changes)
+
+    def _idle(self) -> list[str]:
+        """A call without a graph may only have returned early, if others have one."""
+        ran = {region.name for region in self.log.regions if region.graphs}
+        idle = [r for r in self.log.regions if not r.graphs and (r.has_nodes or r.name not in ran)]
+        return [] if self._is_eager else list(dict.fromkeys(region.name for region in idle))
 
     def left_out(self) -> list[str]:
-        ran = {region.name for region in self.log.regions if region.graphs}
-        idle = dict.fromkeys(r.name for r in self.log.regions if r.name not in ran)
-        lines = [f"The compiled form of {name}: it ran eagerly." for name in idle]
+        lines = [f"The compiled form of {name}: it ran eagerly." for name in self._idle()]
         if self.log.resolution:
             lines.append(
                 "The code that Inductor generated was compared with its graph in the working "
@@ -71,6 +79,7 @@ class Regions:
         name, backend = self._name(call.target), dynamo.backend_name(call.backend)
         changes = [change[1:] for change in self._changes if change[0] in ("", name)]
         changes = [change for change in changes if change != ("as it is",)]
+        first_node = next_sequence_number()
         with ExitStack() as stack:
             # Compiled code does not call the hooks by which observers follow the modules.
             if self._watched or changes[-1:] == [("not at all",)]:
@@ -82,7 +91,8 @@ class Regions:
             yield
         outputs = tensors_in(call.result) if self._changes and self._scene.shadows else []
         sketches = tuple(self._scene.sketch(t) for t in outputs if t.is_floating_point())
-        self.log.regions.append(Region(name, backend, call.graphs, sketches))
+        has_nodes = next_sequence_number() > first_node
+        self.log.regions.append(Region(name, backend, call.graphs, has_nodes, sketches))
 
     def _prepare(self) -> None:
         """For the rest of the run, since backward graphs are compiled and run after the call."""

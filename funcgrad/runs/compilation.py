@@ -27,6 +27,8 @@ class Region(NamedTuple):
     name: str
     backend: str
     graphs: int
+    has_nodes: bool
+    """Whether it added to the autograd graph."""
     outputs: tuple[Tensor, ...] = ()
     """Sketches, in runs that have a change to compilation."""
 

@@ -43,7 +43,7 @@ class Run:
     """Sentences: what of the user's code did not run as it really does."""
     compilation: Compilation | None = None
     uncompiled: bool = False
-    """Whether code that was meant to run compiled ran eagerly, all of it."""
+    """Whether code that was meant to run compiled ran eagerly."""
     wrong_ops: tuple[WrongOp, ...] = ()
     parts: Mapping[str, Any] = field(default_factory=dict)
     """On one rank of a sharded model, which part of each gradient it holds."""
