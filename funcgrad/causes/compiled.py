@@ -20,7 +20,7 @@ from funcgrad.runs.ratio import ratio
 from funcgrad.runs.request import Intervention, Request
 from funcgrad.runs.run import SIDES, Pair, Run, Source, Unavailable
 
-_EAGER, _AS_IT_IS = compiled_as("not at all"), compiled_as("as it is")
+_EAGER = compiled_as("not at all")
 _CALM = Intervention("expectations")
 _GRAPH_OPTIONS = (
     ("pattern_matcher", False),
@@ -34,6 +34,7 @@ _KERNEL_OPTIONS = (
     ("layout_optimization", False),
     ("allow_buffer_reuse", False),
 )
+_FEW = 4
 _SAME_OUTPUT = 4 * 2.0**-24
 """As `allowances.FLOOR`: a Python number may have gone through float32."""
 
@@ -61,7 +62,7 @@ class _Route:
 
     @cached_property
     def compiled(self) -> Run:
-        return self.run(_AS_IT_IS)
+        return self.run()
 
     def is_wrong(self, run: Run) -> bool:
         """Whether a run has the fault that the verdict is about, and the eager run has not."""
@@ -104,29 +105,41 @@ def compiled(judgement: Judgement) -> tuple[list[Finding], Judgement]:
 
 
 @dataclass(frozen=True)
-class _Uncompiled:
+class _Once:
+    """A source that has passed already, and so need not show that it repeats itself."""
+
     source: Source
+    eager: bool = False
+    """Then it only runs for the replays, and is taken to round as it does compiled."""
 
     def run(self, request: Request) -> Run:
-        return self.source.run(replace(request, interventions=(*request.interventions, _EAGER)))
+        if request.repeat or request.follow:
+            raise Unavailable("is not run for that")
+        if not self.eager or request.precision is None:
+            return replace(self.source.run(request), borrowed=self.eager)
+        changes = dict.fromkeys([*request.interventions, _EAGER])
+        return self.source.run(replace(request, interventions=tuple(changes)))
 
 
 def shared_compilation(judgement: Judgement) -> list[Finding]:
     """Two compiled routes agree if the compiler is wrong in both, so one is also run eagerly."""
     logs = [run.compilation for run in judgement.runs]
-    if None in logs or not judgement.ruling.verdict.ok or judgement.evidence.estimated:
+    if None in logs or not judgement.ruling.verdict.ok or judgement.precision is None:
         return []
     source, changes = judgement.pair.sources[0], judgement.pair.interventions
-    if _log(judgement.runs[0]).draws and _CALM not in changes:
+    if _log(judgement.runs[0]).draws:
         changes = (*changes, _CALM)
-    pair = Pair((_Uncompiled(source), source), ("eager code", "each route"), interventions=changes)
+    sources = _Once(source), _Once(source, eager=True)
+    pair = Pair(sources, ("each route", "eager code"), interventions=changes)
     with suppress(Unavailable):
         against = hear(pair)
         if against.ruling.verdict is Verdict.MISMATCH:
-            route = _Route(against, pair, 1)
+            route = _Route(against, pair, 0)
             if _draws_otherwise(route):
-                route = _Route(against, pair.under(_CALM), 1)
-            return [_miscompiled(route)] if route.is_wrong(route.compiled) else []
+                route = _Route(against, pair.under(_CALM), 0)
+            if route.is_wrong(route.compiled):
+                finding = _miscompiled(route)  # Its last claim is about the gap between routes.
+                return [replace(finding, claims=finding.claims[:-1])]
     return []
 
 
@@ -151,7 +164,7 @@ def _randomness(route: _Route) -> Finding:
 def _miscompiled(route: _Route) -> Finding:
     region = _region(route)
     backend = next(r.backend for r in _log(route.compiled).regions if region in ("", r.name))
-    names = dict.fromkeys(r.name for r in _log(route.compiled).regions)
+    names = dict.fromkeys(r.name for r in _log(route.compiled).regions if r.graphs)
     facts = {"route": route.pair.names[route.side], "backend": backend}
     facts["region"] = region or " and ".join(names)
     if route.verdict is Verdict.MISMATCH:
@@ -170,28 +183,33 @@ def _region(route: _Route) -> str:
     """The one region without whose compilation the route is right, or "" for all of them."""
     names = list(dict.fromkeys(r.name for r in _log(route.compiled).regions if r.graphs))
     if len(names) == 1:
-        return names[0]
+        return ""
     return next((name for name in names if route.cures(compiled_as("not at all", region=name))), "")
 
 
 def _half(route: _Route, region: str) -> str:
     """Whether the region's outputs are wrong already."""
+    miscompiled = _log(route.compiled).miscompiled
+    if miscompiled:
+        return "compiled backward" if miscompiled[0].backward else "compiled forward"
     ours, eager = (
         [sketch for r in _log(run).regions if region in ("", r.name) for sketch in r.outputs]
         for run in (route.compiled, route.eager)
     )
     if not ours or [s.shape for s in ours] != [s.shape for s in eager]:
         return "compiled differs"
-    miscompiled = _log(route.compiled).miscompiled
-    if miscompiled:
-        return "compiled backward" if miscompiled[0].backward else "compiled forward"
     gap = max(ratio(distance(a, b), distance(b)) for a, b in zip(ours, eager, strict=True))
     evidence = route.judgement.evidence
     if gap <= 2.0**13 * (evidence.precision or evidence.unit):
-        return "compiled backward"
+        return "compiled backward" if _all_sketched(route, region) else "compiled differs"
     exact = not (evidence.kernels or evidence.constants.one_sided)
     large = gap > (_SAME_OUTPUT if exact else WORSE * evidence.unit)
     return "compiled forward" if large else "compiled differs"
+
+
+def _all_sketched(route: _Route, region: str) -> bool:
+    regions = _log(route.compiled).regions
+    return {r.name for r in regions if r.outputs} >= {r.name for r in regions if region in ("", r.name)}
 
 
 def _stage(route: _Route, region: str, facts: dict[str, Any]) -> list[str]:
@@ -202,18 +220,18 @@ def _stage(route: _Route, region: str, facts: dict[str, Any]) -> list[str]:
         return ["generated code", *_option(route, region, facts, _KERNEL_OPTIONS)]
     if route.cures(compiled_as("afresh", region=region)):
         return ["stale"]
-    for backend, stage in (("eager", "dynamo"), ("aot_eager", "aot autograd")):
-        if route.shows(compiled_as("backend", backend, region=region)):
-            return [stage]
-    if not route.cures(compiled_as("backend", "aot_eager", region=region)):
-        return []
+    traced, functional = (compiled_as("backend", b, region=region) for b in ("eager", "aot_eager"))
+    if not route.cures(functional):
+        if route.shows(traced):
+            return ["dynamo"]
+        return ["aot autograd"] if route.shows(functional) and route.cures(traced) else []
     if facts["backend"] not in ("inductor", "aot_eager_decomp_partition"):
         return ["backend"]
     decomposed = compiled_as("decomposed", region=region)
     if route.shows(decomposed):
         names = _culprits(route, region, list(_log(route.run(decomposed)).decompositions))
         facts["ops"] = names
-        return ["backend", "decomposition"]
+        return ["backend", "decomposition" if len(names) <= _FEW else "decompositions"]
     options = _GRAPH_OPTIONS if route.verdict is Verdict.MISMATCH else _KERNEL_OPTIONS
     return ["backend", *_option(route, region, facts, options)]
 

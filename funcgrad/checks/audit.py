@@ -137,6 +137,8 @@ def _against_another_deal(script: Script, codes: Sequence[str]) -> Report:
     if len(deal.samples_of(step.hands)) > 1:
         feeds = deal.filled(step.hands, deal.dealt_again(step.hands))
         other = ScriptSource(script, feeds, "with its samples dealt differently")
+        if step.run.compilation and math.isfinite(combined(map(distance, step.run.grads.values()))):
+            other.try_eagerly(own)
     sources = SameConstants(own), SameConstants(Borrowing(own, other))
     pair = Pair(sources, (script.name, script.name), _pieces(script), dealt=True)
     report = _examined(pair, [own], codes)

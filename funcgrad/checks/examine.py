@@ -65,7 +65,8 @@ def examine(
     if shared:
         judgement = with_faults(judgement, len(shared))
     report = report_of(judgement)
-    findings = [*faults, *shared, *(explain(judgement) if causes else ())]
+    explained = bool(shared) and judgement.ruling.reason == "fault"
+    findings = [*faults, *shared, *(explain(judgement) if causes and not explained else ())]
     stubborn = [
         f"allow= could not switch off the {finding.code} in {finding.where}."
         for finding in findings

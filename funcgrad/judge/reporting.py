@@ -24,7 +24,7 @@ _NOTES = {
     "decided as in the real runs, they agree.",
     "rounded beforehand": "The gap stays in float64, and comes from values that {name} takes "
     "already rounded: a table, a buffer, a cached result or a kernel's output.",
-    "uncompiled": "torch.compile ran no compiled graph, so only eager code was judged. It may be "
+    "uncompiled": "torch.compile left code uncompiled, so only its eager form was judged. It may be "
     "switched off, have reached its recompile limit, or have found nothing that it can trace: "
     "TORCH_LOGS=graph_breaks,recompiles says which.",
     "blind": "Rounding alone moves these gradients so far that it would hide a bug.",

@@ -9,10 +9,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch import dynamo
@@ -24,6 +26,7 @@ from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import COMPILE, Compilation, Region
 from funcgrad.runs.request import Request
 
+_SKETCHED_CALLS, _SKETCHED_OUTPUTS = 32, 4
 _kept: WeakKeyDictionary[Any, dict[Any, dynamo.Recompiled]] = WeakKeyDictionary()
 """By compiled wrapper, the variants that a verdict asks for in run after run."""
 
@@ -78,7 +81,6 @@ class Regions:
         self._prepare()
         name, backend = self._name(call.target), dynamo.backend_name(call.backend)
         changes = [change[1:] for change in self._changes if change[0] in ("", name)]
-        changes = [change for change in changes if change != ("as it is",)]
         first_node = next_sequence_number()
         with ExitStack() as stack:
             # Compiled code does not call the hooks by which observers follow the modules.
@@ -89,8 +91,9 @@ class Regions:
                 if changes or self._calm:
                     call.callback = self._variant(call, changes[-1] if changes else ("afresh",))
             yield
-        outputs = tensors_in(call.result) if self._changes and self._scene.shadows else []
-        sketches = tuple(self._scene.sketch(t) for t in outputs if t.is_floating_point())
+        is_early = self._scene.shadows is not None and len(self.log.regions) < _SKETCHED_CALLS
+        outputs = filter(_can_sketch, tensors_in(call.result) if is_early else [])
+        sketches = tuple(map(self._scene.sketch, islice(outputs, _SKETCHED_OUTPUTS)))
         has_nodes = next_sequence_number() > first_node
         self.log.regions.append(Region(name, backend, call.graphs, has_nodes, sketches))
 
@@ -101,7 +104,7 @@ class Regions:
         self._ready = True
         graphs = Graphs(self._scene, self.log) if self._scene.shadows else None
         self._stack.enter_context(compiled_graphs(graphs))
-        if self._calm or any(how != "as it is" for _, how, *_ in self._changes):
+        if self._calm or self._changes:
             self._stack.enter_context(dynamo.uncached())
 
     def _variant(self, call: dynamo.Call, change: tuple[str, ...]) -> dynamo.Recompiled:
@@ -135,3 +138,8 @@ class Regions:
         if code is None:
             return f"a {type(target).__name__}"
         return f"{target.__name__} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+
+
+def _can_sketch(tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return dense and tensor.is_floating_point() and type(tensor) is Tensor

@@ -40,7 +40,8 @@ class Crossings(TorchFunctionMode):
         if func in _CONSTRUCTORS:
             return self._construct(func, args, kwargs)
         if func in _EXPORTS and type(args[0]) is Tensor:
-            self._exported |= self._shadows.has(physical(args[0])[0])
+            is_wide = args[0].dtype == self._shadows.dtype
+            self._exported |= is_wide or self._shadows.has(physical(args[0])[0])
         elif func is Tensor.tolist and type(args[0]) is Tensor and not transform_level():
             with unobserved():
                 if self._shadows.has(args[0]) and not self._shadows.follow:

@@ -26,8 +26,8 @@ _MOST_TENSORS = 12
 class OpCheck:
     """A checked run measures every op, and goes on with the right result of a wrong one.
 
-    A replay only measures a few calls of each kind, and not those on a CPU with its usual settings.
-    There a wrong op shows as a large distance between a run and its replay.
+    A replay only measures a few calls of each kind. On a CPU with its usual settings it has to be
+    asked to, since a wrong op shows there as a large distance between a run and its replay.
     """
 
     def __init__(self, scene: Scene, request: Request) -> None:
@@ -50,7 +50,7 @@ class OpCheck:
     def __call__(self, op: Op, proceed: Proceed) -> Any:
         if not can_measure(op):
             return proceed(op)
-        kind, checked = _kind(op), self._request.checked
+        kind, checked = _kind(op), self._request.checked and not self._request.precision
         if kind not in self.wrong and (checked or self._is_new(kind, op)):
             self._measure(kind, op)
         exact = exact_results(op) if checked and kind in self.wrong else None

@@ -17,6 +17,7 @@ from funcgrad.replay.compiled import Regions
 from funcgrad.replay.crossings import Crossings
 from funcgrad.replay.interventions import INTERVENTIONS
 from funcgrad.replay.mode import Hook, Mode, tensors_of
+from funcgrad.replay.narrowing import Narrowing
 from funcgrad.replay.nudge import nudge_
 from funcgrad.replay.observers.registry import OBSERVERS
 from funcgrad.replay.op_check import OpCheck
@@ -65,6 +66,8 @@ class Session:
                 scene.mode.add(Widening(scene.shadows))
                 scene.mode.add(FusedAttention(scene.shadows))
                 scene.mode.add(crossings.lift)
+                if any(p.dtype == torch.float64 for p in scene.params.values()):
+                    scene.mode.add(Narrowing(scene.shadows))
                 stack.enter_context(unfused_recurrence())
                 stack.enter_context(freeing_shadows(scene.shadows))
                 stack.enter_context(crossings)
@@ -125,11 +128,13 @@ class Session:
     def _nudge_digits(self) -> None:
         """Tensors that have a shadow are nudged there. The others are nudged themselves."""
         nudge, shadows = self._request.nudge, self.scene.shadows
-        if nudge is None or nudge.target != "digits":
+        if nudge is None or nudge.target == "constants":
             return
+        # A kernel rounds float64 values anew only once they move in float32's last digit.
+        size = unit_roundoff(torch.float32) if nudge.target == "kernels" else 0.0
         for tensor in (*self.scene.inputs, *self.scene.params.values()):
             if shadows is None or tensor.dtype not in shadows.wider:
-                nudge_(tensor, nudge.seed)
+                nudge_(tensor, nudge.seed, size)
 
 
 def _shadows(request: Request, model: nn.Module) -> Shadows | None:

@@ -153,13 +153,18 @@ class Shadows:
     def settle(self, tensor: Tensor, kernel: str = "") -> None:
         """Take a tensor's value as exact: a random draw, or else the result of `kernel`."""
         if kernel:
-            self._kernels[" at ".join(filter(None, [kernel, current_line()])), None] = None
+            self.note_kernel(kernel)
         if tensor.dtype in self.wider and tensor.layout == torch.strided and not tensor.is_meta:
             self.unit = max(self.unit, unit_roundoff(tensor.dtype))
             self.writable(tensor, overwritten=True)
             shadow = self._find(tensor)
             assert shadow is not None
             self._adopt(tensor, shadow, None, noisy=bool(kernel))
+
+    def note_kernel(self, kernel: str, dtype: torch.dtype = torch.float64) -> None:
+        """Say that values keep the rounding of a kernel, which works in `dtype` at best."""
+        self._kernels[" at ".join(filter(None, [kernel, current_line()])), None] = None
+        self.unit = max(self.unit, unit_roundoff(dtype))
 
     def ignore(self, tensor: Tensor) -> None:
         """Say that a tensor from before the run has no bearing on the gradient."""

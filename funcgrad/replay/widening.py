@@ -24,6 +24,7 @@ _COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
 _POINT_TO_POINT = {"send", "recv_", "recv_any_source_"}
 _WITH_WORKSPACE = {"_cudnn_rnn", "_cudnn_rnn_backward", "miopen_rnn", "miopen_rnn_backward"}
 """The backward op reads bytes that only suit the dtype in which the forward op ran."""
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _STEPS = {"sgn", "sign", "round", "floor", "ceil", "trunc"}
 _KINKS = {"threshold_backward", "hardtanh_backward", "leaky_relu_backward"}
 
@@ -89,6 +90,8 @@ class Widening:
             if is_out_of_memory(error):
                 raise
             return self._opaque(op, proceed(op) if real is None else real)
+        if op.name in _ALLOCATIONS and wide.layout == torch.strided:
+            wide.zero_()  # Stale values could hide that a kernel writes the same ones.
         stands_for = {id(w): t for w, t in zip(wide_op.written, written, strict=True)}
         fresh = any(id(t) not in stands_for for t in tensors_of(wide))
         unknown = plan is None or len(plan.dtypes) != len(list(leaves(wide)))

@@ -44,6 +44,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "Use another backend, or keep that code out with torch.compiler.disable, and report it.",
     ),
     "decomposition": ("Its decomposition of {ops:list} is enough to show it.",),
+    "decompositions": ("Its decompositions are enough to show it.",),
     "generated code": (
         "The stage is the backend {backend!r}: its graph is right, but the kernel generated from "
         "it gives a result of {name} that is off by {error:.1e}, where rounding explains "
@@ -61,14 +62,9 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "To compare, compile with options={{'fallback_random': True}}, or pass "
         "allow=['randomness']. Different masks alone are no bug in training.",
     ),
-    "shared miscompilation": (
-        "in both routes, the kernel that Inductor generated gives a result of {name} that is off "
-        "by {error:.1e} from its graph in float64, where rounding explains {allowed:.1e}.",
-        _UNCOMPILED,
-    ),
     "wrong op": (
         "in {route}, {name} in {dtype} on {device} is off by {error:.1e} from its float64 result "
-        "on the same inputs, where rounding explains {allowed:.1e}. With the right result, a "
+        "on the same inputs, where rounding explains {allowed:.1e}. With that put right, a "
         "parameter's gradient changes by {moved:.1e}.",
         "Avoid that kernel: try another dtype, a contiguous input, another formula or another "
         "release of PyTorch, and report it to those who maintain it.",

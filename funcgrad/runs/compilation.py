@@ -15,7 +15,7 @@ COMPILE = "compile"
 def compiled_as(how: str, *details: str, region: str = "") -> Intervention:
     """Changes what `torch.compile` does, in one region or in all. The last such change counts.
 
-    `how` is "as it is", "not at all", "afresh", "backend" with a name, "option" with one of
+    `how` is "not at all", "afresh", "backend" with a name, "option" with one of
     Inductor's and "True" or "False", or "decomposed" with some of its decompositions or none.
     """
     return Intervention(COMPILE, (region, how, *details))
@@ -30,7 +30,7 @@ class Region(NamedTuple):
     has_nodes: bool
     """Whether it added to the autograd graph."""
     outputs: tuple[Tensor, ...] = ()
-    """Sketches, in runs that have a change to compilation."""
+    """Sketches, for the first few calls of a replay."""
 
 
 class WrongOp(NamedTuple):

@@ -41,7 +41,8 @@ class Request:
     """How much of each gradient `Run.grads` holds. "fine" only sketches the largest ones, and
     does not suit a sharded model."""
     checked: bool = False
-    """Whether to measure each op against float64, and to put the wrong ones right."""
+    """Whether to measure each op against float64, and to put the wrong ones right.
+    A replay only measures a few."""
 
     def under(self, *interventions: Intervention) -> Request:
         return replace(self, interventions=(*interventions, *self.interventions))

@@ -58,7 +58,7 @@ class Script:
         setting.announce(f"run {number}: {self.name} {purpose}")
         start = Start(setting.folder / f"start-{number}")
         start.path.mkdir()
-        request = replace(plan.request, interventions=setting.interventions, keep="fine sketch")
+        request = replace(plan.request.under(*setting.interventions), keep="fine sketch")
         send(start.plan, replace(plan, request=request))
         self.starts += 1
         self.launcher.run(start, setting.step, setting.timeout)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from funcgrad.runs.compilation import COMPILE, compiled_as
+from funcgrad.runs.measure import combined, distance
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source, Unavailable
 from funcgrad.scripts.deal import samples_of
@@ -14,6 +17,8 @@ from funcgrad.scripts.script import Script
 from funcgrad.scripts.step import Step
 
 STARTS = 6
+_SAME, _NOISE = 2.0**-22, 2.0**-40
+"""The compiler may work out a constant in float32, and a gradient may be zero on paper."""
 
 _OTHER_INPUTS = (
     "When {name} was started again, its model was given other inputs, or the step had another "
@@ -33,11 +38,17 @@ def _as_started(request: Request, tracer: str = "terms") -> Request:
         return Request(precision, follow=True, observers=("first_calls",))
     if asked & {"trace", "terms"} or (precision and request.repeat):
         return Request(precision, observers=(tracer,))
-    if not precision and (request.repeat or asked & {"flushes", "first_calls"}):
-        return Request(observers=("flushes", "first_calls"))
+    if not precision and (request.repeat or request.checked or asked & {"flushes", "first_calls"}):
+        return Request(observers=("flushes", "first_calls"), checked=True)
     if asked <= {"nonfinite", "compensated_sums"}:
         return Request(precision, observers=request.observers)
     raise Unavailable("is not started for that")
+
+
+def _agree(a: Step, b: Step) -> bool:
+    ours, theirs = a.run.sketches, b.run.sketches
+    noise = _NOISE * combined(map(distance, ours.values()))
+    return all(distance(g, theirs.get(k)) <= _SAME * distance(g) + noise for k, g in ours.items())
 
 
 @dataclass
@@ -61,14 +72,45 @@ class ScriptSource:
         return replace(step.run, doubts=tuple(doubts))
 
     def step(self, request: Request) -> Step:
-        if request.interventions != self.script.setting.interventions:
+        changes = [c for c in request.interventions if c not in self.script.setting.interventions]
+        compiling = [change for change in changes if change.name == COMPILE]
+        # Every start has its randomness off, which experiments with the compiler may ask for.
+        known = {COMPILE, "expectations"} if compiling else set()
+        if any(change.name not in known for change in changes):
             raise Unavailable("is not started for that")
-        if request.nudge is None:
-            request = _as_started(request, self.script.scouted.tracer)
-        elif request.nudge.target != "digits" and request.nudge.seed < self.script.probes:
-            request = Request(request.precision, nudge=request.nudge)
-        else:
+        if request.nudge is not None:
+            is_probed = request.nudge.target != "digits" and request.nudge.seed < self.script.probes
+            if changes or not is_probed:
+                raise Unavailable("is not started for that")
+            return self._started(Request(request.precision, nudge=request.nudge))
+        tracer = self.script.scouted.tracer
+        usual = _as_started(request, tracer)
+        if request.checked and usual not in self.steps and not self._suspects_an_op():
             raise Unavailable("is not started for that")
+        if self.script.scouted.run.compilation is None or request.observers:
+            return self._started(usual)
+        # Observed starts run eagerly. So they repeat compiled code only where the two agree.
+        plain, eager = Request(request.precision), Request(request.precision, observers=(tracer,))
+        if compiling[-1:] == [compiled_as("not at all")] and eager in self.steps:
+            return self._started(eager)
+        if compiling and compiling[-1] != compiled_as("afresh"):  # As every start does.
+            return self._started(plain.under(compiling[-1]))
+        if request.repeat and not _agree(self._started(usual), self._started(plain)):
+            return self._started(replace(plain, repeat=1))
+        return self._started(usual)
+
+    def try_eagerly(self, other: ScriptSource) -> None:
+        """If this deal, run eagerly, gives the gradient of `other`, compiled, that proves both."""
+        replay = Request("float64")
+        eager = replay.under(compiled_as("not at all"))
+        with suppress(Unavailable):
+            if _agree(other._started(replay), self._started(eager)):
+                self.steps[replay], other.steps[eager] = self.steps[eager], other.steps[replay]
+
+    def _suspects_an_op(self) -> bool:
+        return any(isinstance(step, Step) and step.run.wrong_ops for step in self.steps.values())
+
+    def _started(self, request: Request) -> Step:
         if request == Request():
             return self.script.scouted
         if request not in self.steps:
@@ -82,12 +124,17 @@ class ScriptSource:
         if self.script.starts >= STARTS:
             return Unavailable(f"has been started {STARTS} times")
         purpose = [self.label, request.precision and f"in {request.precision}"]
+        if request.interventions:
+            is_eager = request.interventions == (compiled_as("not at all"),)
+            purpose.append("uncompiled" if is_eager else "compiled otherwise")
         purpose.append("to find the cause" if request.observers else "")
         purpose.append("to measure its noise" if request.nudge else "")
+        if request.precision and not (request.observers or request.nudge):
+            request = replace(request, checked=True)  # That is cheap beside a start.
         try:
             return self.script.again(request, self.feeds, ", ".join(filter(None, purpose)))
         except ScriptError as error:
-            if request.observers:  # That costs a cause, or some certainty.
+            if request.observers or request.interventions:  # That costs a cause, or some certainty.
                 return Unavailable("failed when it was observed")
             if request.precision == "float64" and "memory" in str(error).lower():
                 return Unavailable("runs out of memory in float64")

@@ -1,0 +1,57 @@
+"""The audit runs a script's compiled code as it is, within its usual number of starts."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from tests.audit.loops import audit, classify, language, network
+from tests.compiled.planted import codes, in_inductor, silu_backward, silu_slope, text_of
+
+
+def seeded():
+    torch.manual_seed(0)
+    return network(lambda: nn.Sequential(nn.SiLU(), nn.Dropout()))
+
+
+def compiled(factor):
+    return lambda: torch.compile(seeded(), backend=silu_backward(factor))
+
+
+@pytest.mark.parametrize("against", [None, partial(classify, make=seeded)], ids=["deal", "eager"])
+def test_a_wrong_backend(against):
+    report = audit(classify, make=compiled(1), against=against)
+    assert (report.verdict, report.sensitivity < 1e-6) == ("rounding", True), report
+    report = audit(classify, make=compiled(1.001), against=against)
+    assert (report.verdict, codes(report)) == ("mismatch", ["compiled"]), report
+    assert "compiled backward pass" in text_of(report)
+    assert "The stage is the backend" in text_of(report)
+
+
+def test_the_scripts_own_bug_keeps_its_cause():
+    report = audit(language, "mean", prepare=partial(torch.compile, backend="aot_eager"))
+    assert (report.verdict, codes(report)) == ("mismatch", ["weighting"]), report
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+def test_inductor_at_a_later_step():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = seeded()
+
+        def forward(self, x):
+            return self.body(x)
+
+    def make():
+        model = Model()
+        model.compile()
+        return model
+
+    report = audit(classify, make=make, step=2)
+    assert report.ok, report
+    assert "that Inductor generated" in " ".join(report.unchecked)
+    with in_inductor({torch.ops.aten.silu_backward.default: silu_slope(1.001)}):
+        assert codes(audit(classify, make=make)) == ["compiled"]
