@@ -209,7 +209,9 @@ def _half(route: _Route, region: str) -> str:
 
 def _all_sketched(route: _Route, region: str) -> bool:
     regions = _log(route.compiled).regions
-    return {r.name for r in regions if r.outputs} >= {r.name for r in regions if region in ("", r.name)}
+    return {r.name for r in regions if r.outputs} >= {
+        r.name for r in regions if region in ("", r.name)
+    }
 
 
 def _stage(route: _Route, region: str, facts: dict[str, Any]) -> list[str]:

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from funcgrad.judge.evidence import Evidence, Experiment, Figures, Response
 from funcgrad.runs.ratio import ratio
+from funcgrad.runs.request import CONSTANT_NUDGE
 
 SINGLE, DOUBLE = 2.0**-24, 2.0**-53
 
@@ -90,7 +91,9 @@ def constant_noise(f: Figures, evidence: Evidence, persistent: bool) -> float:
     """What the constants' rounding does to the difference of the routes, beyond moving a bug."""
     response, constants = f.response(Experiment.CONSTANTS), evidence.constants
     shared = ratio(min(response.routes), f.norm) * f.replay_gap if f.replay_gap else 0.0
-    moved = max(0.0, response.gap - SHARED_MARGIN * shared)
+    # Any nudge makes an opaque kernel round anew, and that noise has its own allowance.
+    reshuffled = PROBE_MARGIN * f.response(Experiment.KERNELS).gap / CONSTANT_NUDGE
+    moved = max(0.0, response.gap - SHARED_MARGIN * shared - reshuffled)
     stored = margin(f) * constants.unit * moved
     if persistent:
         return stored

@@ -13,10 +13,17 @@ from funcgrad.judge.damage import NOTICEABLE
 from funcgrad.judge.evidence import Evidence, Experiment
 from funcgrad.judge.measuring import Runs
 from funcgrad.judge.rules import Ruling, decide
-from funcgrad.replay.shadows import CONSTANT_NUDGE
 from funcgrad.report.fields import Verdict
 from funcgrad.runs.measure import combined, distance
-from funcgrad.runs.request import REPLAY, WORKING, Intervention, Nudge, Precision, Request
+from funcgrad.runs.request import (
+    CONSTANT_NUDGE,
+    REPLAY,
+    WORKING,
+    Intervention,
+    Nudge,
+    Precision,
+    Request,
+)
 from funcgrad.runs.run import SIDES, Pair, Run, Unavailable
 
 NEARBY = Intervention("nearby_weights")

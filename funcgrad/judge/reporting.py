@@ -24,8 +24,8 @@ _NOTES = {
     "decided as in the real runs, they agree.",
     "rounded beforehand": "The gap stays in float64, and comes from values that {name} takes "
     "already rounded: a table, a buffer, a cached result or a kernel's output.",
-    "uncompiled": "torch.compile left code uncompiled, so only its eager form was judged. It may be "
-    "switched off, have reached its recompile limit, or have found nothing that it can trace: "
+    "uncompiled": "torch.compile left code uncompiled, so only its eager form was judged. It may "
+    "be switched off, have reached its recompile limit, or have found nothing that it can trace: "
     "TORCH_LOGS=graph_breaks,recompiles says which.",
     "blind": "Rounding alone moves these gradients so far that it would hide a bug.",
     "unprobed": "The replays differ, but by no more than rounding that they could not remove, and "

@@ -20,11 +20,9 @@ from funcgrad.pytorch.source import current_line
 from funcgrad.replay.constants import Constants
 from funcgrad.replay.nudge import nudged
 from funcgrad.runs.measure import BLOCK, on_host, unit_roundoff
-from funcgrad.runs.request import Nudge
+from funcgrad.runs.request import CONSTANT_NUDGE, Nudge
 from funcgrad.state.memory import allocate, widest
 
-CONSTANT_NUDGE = 2.0**-12
-"""Small enough that the gradient answers linearly, and far above a float32 shadow's own noise."""
 _MAPPED = 2**22
 """From this many float64 numbers on, malloc asks the system for new pages each time."""
 

@@ -18,7 +18,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         _UNCOMPILED,
     ),
     "compiled nonfinite": (
-        "the gradient of {route} is finite when {region} runs eagerly, and not when it is compiled.",
+        "the gradient of {route} is finite when {region} runs eagerly, and not when compiled.",
         _UNCOMPILED,
     ),
     "compiled noise": (

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Precision = Literal["float64", "float32"]
+CONSTANT_NUDGE = 2.0**-12
+"""Small enough that the gradient answers linearly, and far above a float32 shadow's own noise."""
 
 
 @dataclass(frozen=True)

@@ -112,9 +112,10 @@ def test_check_backward(reference, factor):
 
 
 def test_a_function_with_a_compiled_backward():
-    slope = torch.compile(lambda x, grad: grad * x.sigmoid(), backend=decomposing(
-        {torch.ops.aten.sigmoid.default: lambda x: 1.001 / (1 + (-x).exp())}
-    ))
+    slope = torch.compile(
+        lambda x, grad: grad * x.sigmoid(),
+        backend=decomposing({torch.ops.aten.sigmoid.default: lambda x: 1.001 / (1 + (-x).exp())}),
+    )
 
     class Softplus(torch.autograd.Function):
         @staticmethod
@@ -127,7 +128,9 @@ def test_a_function_with_a_compiled_backward():
             return slope(*ctx.saved_tensors, grad)
 
     model, batch = classifier()
-    report = funcgrad.compare(model, full(through(F.softplus)), full(through(Softplus.apply)), batch)
+    report = funcgrad.compare(
+        model, full(through(F.softplus)), full(through(Softplus.apply)), batch
+    )
     assert codes(report) == ["compiled"]
 
 
@@ -177,7 +180,9 @@ def test_checks_use_up_none_of_the_recompile_limit():
         for _ in range(3):
             assert funcgrad.check_compile(model, mean_loss, batch, backend="eager").ok
         graphs = []
-        torch.compile(mean_loss, backend=lambda graph, _: graphs.append(graph) or graph)(model, batch)
+        torch.compile(mean_loss, backend=lambda graph, _: graphs.append(graph) or graph)(
+            model, batch
+        )
     assert len(graphs) == 1
 
 

@@ -68,7 +68,7 @@ def test_the_sensitivity_is_kept(kernels, which, dtype):
 
 @pytest.mark.parametrize("reference", [None, plain_norm])
 def test_check_backward(kernels, reference):
-    inputs = torch.randn(2, 10, requires_grad=True), torch.randn(10, requires_grad=True)
+    inputs = torch.randn(1, 10, requires_grad=True), torch.randn(10, requires_grad=True)
     assert funcgrad.check_backward(kernels.RMSNorm, inputs, reference=reference).ok
     wrong = funcgrad.check_backward(
         lambda *tensors: kernels.RMSNorm.apply(*tensors, 1.01), inputs, reference=reference

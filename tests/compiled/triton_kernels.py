@@ -1,4 +1,4 @@
-"""RMSNorm and cross-entropy as kernel libraries write them. `factor` plants an error in backward."""
+"""RMSNorm and cross-entropy as libraries write them. `factor` plants an error in backward."""
 
 import torch
 import triton
