@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
@@ -85,13 +86,15 @@ class Architecture:
                 return {"input_values": torch.randn(128), "labels": ids}
         return text | {"labels": ids}
 
-    def targets(self, batch):
-        """What the model's loss is a mean over."""
-        labels = batch["labels"]
+    def summed_loss(self, model, batch):
+        """In float32, and a plain sum, so that it adds up over any cut of the batch."""
+        outputs, labels = model(**batch), batch["labels"]
         if self.kind == "ctc":
-            return 1
-        shifted = self.kind in ("causal", "experts", "vision-language")
-        return int(((labels[:, 1:] if shifted else labels) != -100).sum())
+            return outputs.loss.float()
+        logits = outputs.logits.float()
+        if self.kind in ("causal", "experts", "vision-language"):
+            logits, labels = logits[:, :-1], labels[:, 1:]
+        return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")
 
     def samples(self, count):
         return [self.sample(3 + i * 5 % 7) for i in range(count)]

@@ -59,14 +59,25 @@ def make_pair(seed):
     count = len(batch["labels"])
     order, cut = rng.sample(range(count), count), rng.randrange(1, count)
 
-    def backward(model, batch, rows, scale=1.0):
+    def backward(model, batch, rows, scale):
         part = {key: value[rows] for key, value in batch.items()}
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "autocast"):
-            loss = model(**part).loss.float()
-        (loss * scale * architecture.targets(part) / architecture.targets(batch)).backward()
+            loss = architecture.summed_loss(model, part)
+        (loss * scale / count).backward()
+
+    def overflows(scale):
+        backward(model, batch, order, 8 * scale)
+        grads = [p.grad for p in model.parameters() if p.grad is not None]
+        model.zero_grad()
+        return not all(grad.isfinite().all() for grad in grads)
+
+    # Without a loss scale float16 really does lose gradients, and funcgrad is right to say so.
+    model, loss_scale = model.to(dtype), 2.0**12 if dtype == torch.float16 else 1.0
+    while loss_scale > 1 and overflows(loss_scale):
+        loss_scale /= 4
 
     def route_a(model, batch):
-        backward(model, batch, slice(None))
+        backward(model, batch, slice(None), loss_scale)
 
     def route_b(model, batch):
         if style == "checkpointing":
@@ -75,12 +86,12 @@ def make_pair(seed):
             model.set_attn_implementation("eager")
         scale = 3.0 if style == "loss scaling" else 1.0
         for rows in (order[:cut], order[cut:]) if style == "micro-batches" else [order]:
-            backward(model, batch, rows, scale)
+            backward(model, batch, rows, scale * loss_scale)
         for parameter in model.parameters():
             if parameter.grad is not None and scale != 1:
                 parameter.grad /= scale
 
-    return (architecture, precision, weights, style), (model.to(dtype), route_a, route_b, batch)
+    return (architecture, precision, weights, style), (model, route_a, route_b, batch)
 
 
 def main():
@@ -94,11 +105,7 @@ def main():
     verdicts, failures = Counter(), 0
     for seed in tqdm(range(options.first_seed, options.first_seed + options.pairs), disable=None):
         description, arguments = make_pair(seed)
-        try:
-            report = funcgrad.compare(*arguments)
-        except NotImplementedError:  # The model itself does not run in this dtype on a CPU.
-            verdicts[description[1], "does not run"] += 1
-            continue
+        report = funcgrad.compare(*arguments)
         verdicts[description[1], str(report.verdict)] += 1
         if not report:
             failures += 1
