@@ -6,7 +6,6 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from funcgrad.checks.examine import (
@@ -26,7 +25,7 @@ from funcgrad.inputs.arguments import LossFn, Names, require_choice, require_fun
 from funcgrad.inputs.batch import count_samples, spans
 from funcgrad.inputs.losses import backward_total, separate_losses, total_loss
 from funcgrad.report.data import Report
-from funcgrad.runs.measure import Grads, combined, distance
+from funcgrad.runs.measure import Grads, combined, distance, unit_roundoff
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import first_run
 from funcgrad.sources.loops import in_pieces, whole_batch
@@ -80,11 +79,11 @@ def check_sum(
         return rows_on_graph(loss_fn(model, batch), model, **options)
 
     request = Request(keep="whole").under(*switched_off(allow))
-    joint, total = _joint(whole, loss_fn, request)
+    joint, total, unit = _joint(whole, loss_fn, request)
     found: list[Gradients] = []
     first_run(replace(whole, route=lambda m, b: found.append(parts(m, b))), request)
     grads = found.pop()
-    reduction, note = _reduction(grads, joint, total) if over == "samples" else ("sum", "")
+    reduction, note = _reduction(grads, joint, total, unit) if over == "samples" else ("sum", "")
     divisor = n if reduction == "mean" else 1
     table, ran, count = _table(grads, joint, divisor), str(grads.engine), len(grads.labels)
     del grads, joint
@@ -116,7 +115,8 @@ def check_sum(
     )
 
 
-def _joint(whole: RouteSource, loss_fn: LossFn, request: Request) -> tuple[Grads, float]:
+def _joint(whole: RouteSource, loss_fn: LossFn, request: Request) -> tuple[Grads, float, float]:
+    """The batch's gradient, its loss, and the unit roundoff that they were computed with."""
     totals = []
 
     def route(model: nn.Module, batch: Any) -> None:
@@ -124,10 +124,11 @@ def _joint(whole: RouteSource, loss_fn: LossFn, request: Request) -> tuple[Grads
         totals.append(float(loss.detach()))
         backward_total(loss)
 
-    return first_run(replace(whole, route=route), request).grads, totals[0]
+    run = first_run(replace(whole, route=route), request)
+    return run.grads, totals[0], run.unit
 
 
-def _reduction(grads: Gradients, joint: Grads, total: float) -> tuple[str, str]:
+def _reduction(grads: Gradients, joint: Grads, total: float, unit: float) -> tuple[str, str]:
     """Whether the batch's loss is the sum or the mean of its samples' losses, and a note on it."""
     losses, n = grads.losses.cpu().double(), len(grads.labels)
     summed, size = float(losses.sum()), float(losses.abs().sum())
@@ -139,7 +140,9 @@ def _reduction(grads: Gradients, joint: Grads, total: float) -> tuple[str, str]:
         found, if_sum = (combined(map(distance, g.values())) for g in (joint, grads.sum()))
     reduction = "sum" if found * n**0.5 >= if_sum else "mean"
     divisor = 1 if reduction == "sum" else n
-    slack = max(1e-4, 8 * torch.finfo(grads.losses.dtype).eps) * size / divisor
+    # A small loss is a difference of logits, so it has their absolute error and not its own.
+    unit = max(unit, unit_roundoff(grads.losses.dtype))
+    slack = max(1e-4 * size, 16 * unit * max(size, n**0.5)) / divisor
     if abs(total - summed / divisor) <= slack:
         return reduction, f"The batch's loss is the {reduction} of the samples' losses."
     return reduction, (

@@ -35,7 +35,7 @@ FLOOR = 4 * SINGLE
 """Python numbers that went through float32, such as float(np.float32(1 / 3)), leave no tensor to
 nudge. Four of them in a product are off by this much."""
 CANCELLED = 64 * DOUBLE
-"""Of the largest gradient: what a sum of 4096 terms of that size usually leaves where it cancels."""
+"""Of the largest gradient: what 4096 terms of that size usually leave where they cancel."""
 CACHED_MARGIN = 16
 """A cached result went through many roundings, where a constant went through one: sqrt(256)."""
 SHARED_MARGIN = 4

@@ -93,6 +93,8 @@ def _ruling(evidence: Evidence) -> Ruling:
         if not _is_certain(evidence):
             return Ruling(Verdict.INCONCLUSIVE, "unprobed" if evidence.vouched else "unvouched")
         return Ruling(Verdict.MISMATCH)
+    if evidence.precision and not evidence.norm and evidence.identical:
+        return Ruling(Verdict.INCONCLUSIVE, "empty")
     if evidence.identical and not flushed(evidence, 0):
         return Ruling(Verdict.IDENTICAL)
     if is_bare(evidence):

@@ -111,7 +111,7 @@ class Session:
             constants,
             kernels,
             observed=self._observed,
-            left_out=tuple(self._regions.left_out()),
+            left_out=(*self._regions.left_out(), *self.steps.left_out()),
             compilation=self._regions.log if self._regions.log.regions else None,
             uncompiled=self._regions.uncompiled,
             wrong_ops=tuple(self._ops.wrong.values()),

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,32 +20,71 @@ Kept = tuple[Tensor, Tensor]
 """A gradient as the request wants it, and its sketch."""
 
 
+class _Applied(NamedTuple):
+    kept: Kept
+    factor: float | None
+    """By which it was clipped before, if that happened once."""
+
+
 class Steps:
     def __init__(self, scene: Scene, keep: str) -> None:
         self._scene, self._keep = scene, keep
         self._names = {id(p): name for name, p in scene.params.items()}
-        self._handed: dict[int, dict[str, Kept]] = {}
-        """By optimizer, at its last step."""
+        self._places = {_place(p): name for name, p in scene.params.items()}
+        self._applied: dict[str, _Applied] = {}
+        self._stepped: set[str] = set()
+        self._written: set[str] = set()
+        """By an optimizer and by hand, since the last op of a backward pass."""
+        self._by_hand: dict[str, Kept] = {}
+        """Each gradient at the time when something else than an optimizer wrote the parameter."""
         self._factors: dict[str, float] = {}
         self._clipped_once = True
+        self._strangers: set[int] = set()
         self.parts: dict[str, Part] = {}
         self.first_steps_count = False
         """Whether each gradient is the one that an optimizer was handed first, whatever follows."""
 
     def gradients(self) -> dict[str, Kept]:
-        """What `.grad` holds; where it was cleared after a step, what that step was handed."""
-        if self.first_steps_count:
-            first = {k: kept for h in reversed(self._handed.values()) for k, kept in h.items()}
-            return self._read(name for name in self._scene.params if name not in first) | first
-        found = self._read(self._scene.params)
-        for handed in self._handed.values():
-            if not any(found[name][0].any() for name in handed if name in found):
-                found |= handed
-        return found
+        """What each parameter's last step applied, or else what `.grad` holds."""
+        applied = {name: step.kept for name, step in self._counted().items()}
+        left = self._read(name for name in self._scene.params if name not in applied)
+        if not any(left[name][0].any() for name in self._by_hand if name in left):
+            left |= self._by_hand
+        return left | applied
+
+    def _counted(self) -> dict[str, _Applied]:
+        """A route that goes on to another backward pass and stops there, means that gradient."""
+        if self.first_steps_count or self._stepped:
+            return self._applied
+        grads = (self._scene.params[name].grad for name in self._applied)
+        with unobserved():
+            left = any(g is not None and local_tensor(g).to_dense().any() for g in grads)
+        return {} if left else self._applied
 
     def clipping(self) -> dict[str, float]:
-        usable = self._clipped_once and all(0 < c <= 1 for c in self._factors.values())
-        return self._factors if usable else {}
+        counted = self._counted()
+        factors = {k: self._factor(k) for k in self._factors} | {
+            name: step.factor for name, step in counted.items()
+        }
+        known = {name: factor for name, factor in factors.items() if factor is not None}
+        return known if all(0 < factor <= 1 for factor in known.values()) else {}
+
+    def _factor(self, name: str) -> float | None:
+        return self._factors.get(name) if self._clipped_once else None
+
+    def left_out(self) -> list[str]:
+        lines = []
+        if self._applied and not self._counted():
+            lines.append(
+                "What the route's optimizer steps applied: it ends with another backward pass, "
+                "and the gradient of that was judged."
+            )
+        if self._strangers and not self.first_steps_count:
+            lines.append(
+                f"{len(self._strangers)} of the optimizers' tensors, which are not parameters of "
+                "model. To judge them too, pass an nn.ModuleList that holds them and the model."
+            )
+        return lines
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """An optimizer's pre-hook. With a closure, the gradients only exist once that has run."""
@@ -65,18 +104,29 @@ class Steps:
             nonlocal calls
             loss = closure()
             calls += 1
-            if calls == 1:  # A line search calls it again at other weights.
+            if calls == 1:
                 self.hand_to(optimizer)
+            # A line search calls it again at other weights, and that is still the same step.
+            self._stepped.update(self._applied)
             return loss
 
         return watched
 
     def hand_to(self, optimizer: Optimizer) -> None:
-        held = [id(p) for group in optimizer.param_groups for p in group["params"]]
-        names = [self._names[key] for key in held if key in self._names]
+        held = [p for group in optimizer.param_groups for p in group["params"]]
+        own = {*self._names, *map(id, self._scene.model.parameters())}
+        self._strangers |= {id(p) for p in held if id(p) not in own and p.grad is not None}
+        names = [self._names[id(p)] for p in held if id(p) in self._names]
         # A fused optimizer takes the gradients still scaled, and the scale beside them.
-        handed = self._read(names, getattr(optimizer, "grad_scale", None))
-        self._handed.setdefault(id(optimizer), {}).update(handed)
+        self._apply(names, getattr(optimizer, "grad_scale", None))
+
+    def _apply(self, names: Collection[str], scale: Tensor | None = None) -> None:
+        wanted = [k for k in names if not (self.first_steps_count and k in self._applied)]
+        for name, kept in self._read(wanted, scale).items():
+            self._applied[name] = _Applied(kept, self._factor(name))
+            self._stepped.add(name)
+            self._factors.pop(name, None)
+        self._clipped_once |= not self._factors
 
     def _read(self, names: Iterable[str], scale: Tensor | None = None) -> dict[str, Kept]:
         found = {}
@@ -109,14 +159,24 @@ class Steps:
         return values.clone() if self._keep == "whole" else condensed(values), sketched
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
-        if self._factors and running_node() is not None:
-            self._clipped_once = False
+        if running_node() is not None:
+            self._stepped.clear()
+            self._written.clear()
+            self._clipped_once &= not self._factors
+        elif op.written and not self.first_steps_count:
+            self._note_writes(op.written)
         if op.name in ("mul_", "_foreach_mul_") and "clip_grad" in called_function():
             self._note_clipping(tensors_of(op.args[0]), op.args[1])
         result = proceed(op)
         if op.name == "_amp_foreach_non_finite_check_and_unscale_" and op.args[1].any():
-            self._handed[0] = self._read(self._scene.params)  # The scaler will skip the step.
+            self._apply(self._scene.params)  # The scaler will skip the step.
         return result
+
+    def _note_writes(self, tensors: list[Tensor]) -> None:
+        written = {self._places[place] for place in map(_place, tensors) if place in self._places}
+        if names := written - self._stepped - self._written:
+            self._by_hand |= self._read(names)
+            self._written |= names
 
     def _note_clipping(self, grads: list[Tensor], factor: Any) -> None:
         if not isinstance(factor, Tensor):

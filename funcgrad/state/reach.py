@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import random
 import re
 import sys
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -15,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from funcgrad.pytorch.parallel import fsdp_state
 from funcgrad.pytorch.private import accumulate_hooks, forward_hooks, gradient_hooks
@@ -30,7 +33,9 @@ _LIBRARIES = {"funcgrad", "torch", "numpy", "_pytest", *sys.stdlib_module_names}
 _ATOMS = {bool, int, float, str, bytes, type(None)}
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _STATEFUL = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-_SETTINGS = re.compile("Config|Settings|Options|Arguments")
+_SETTINGS = re.compile("Config|Cfg|Settings|Options|Args|Arguments|Hyperparam|HParams")
+_SETTINGS_NAME = re.compile(r"(.*_)?(cfg|conf|config|settings|opts?|options|args|hparams)", re.I)
+_LOADING = (DataLoader, Dataset, Sampler)
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -39,6 +44,8 @@ class Reach:
     modules: list[nn.Module] = field(default_factory=list)
     helpers: list[Any] = field(default_factory=list)
     """Optimizers, schedulers, gradient scalers and configurations."""
+    settings: list[dict[Any, Any]] = field(default_factory=list)
+    """The dicts, and the attributes of objects, whose variable is called `cfg` or the like."""
     generators: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     """Parameters, buffers and loose leaf tensors."""
@@ -82,6 +89,7 @@ def reach(model: nn.Module, *functions: object) -> Reach:
             ]
             queue.extendleft((child, 0) for child in reversed(owned))
             queue.extend((v, 1) for k, v in vars(item).items() if k not in _MODULE_FIELDS)
+            _note_settings(vars(item).items(), found)
             queue.extend((other, 1) for other in (type(item), *forward_hooks(item)))
         elif isinstance(item, GENERATORS):
             found.generators.append(item)
@@ -105,7 +113,16 @@ def _is_state(tensor: Tensor, owned: bool) -> bool:
 def _is_configuration(item: Any) -> bool:
     kind = type(item)
     named = _SETTINGS.search(kind.__name__) and not _in_library(kind.__module__)
-    return bool(named) and hasattr(item, "__dict__")
+    is_one = named or isinstance(item, argparse.Namespace)
+    return bool(is_one) and hasattr(item, "__dict__")
+
+
+def _note_settings(variables: Iterable[tuple[Any, Any]], found: Reach) -> None:
+    for name, value in variables:
+        if isinstance(name, str) and _SETTINGS_NAME.fullmatch(name) and not callable(value):
+            content = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+            if isinstance(content, dict) and not isinstance(value, ModuleType):
+                found.settings.append(content)
 
 
 def _children(item: Any, found: Reach) -> list[Any]:
@@ -114,7 +131,12 @@ def _children(item: Any, found: Reach) -> list[Any]:
             return []
         if isinstance(item, (dict, list, deque)):
             found.containers.append(item)
-        return [*item, *item.values()] if isinstance(item, dict) else list(item)
+        if isinstance(item, dict):
+            _note_settings(item.items(), found)
+            return [*item, *item.values()]
+        return list(item)
+    if isinstance(item, _LOADING) and _in_library(type(item).__module__):
+        return [v for v in vars(item).values() if isinstance(v, (*_LOADING, *GENERATORS))]
     if isinstance(item, MethodType):
         return [item.__self__, item.__func__]
     if isinstance(item, (staticmethod, classmethod)):
@@ -147,7 +169,9 @@ def value_of(owner: Any, name: str) -> Any:
 
 def _variables(owner: Any, names: list[str], found: Reach) -> list[Any]:
     found.variables += [(owner, name) for name in names]
-    return [value_of(owner, name) for name in names]
+    values = [value_of(owner, name) for name in names]
+    _note_settings(zip(names, values, strict=True), found)
+    return values
 
 
 def _captured(function: FunctionType, found: Reach) -> list[Any]:
@@ -159,6 +183,8 @@ def _captured(function: FunctionType, found: Reach) -> list[Any]:
         return [value for value in values if not isinstance(value, (dict, list))]
     for cell in cells:
         values += _variables(cell, ["cell_contents"], found)
+    contents = (value_of(cell, "cell_contents") for cell in cells)
+    _note_settings(zip(function.__code__.co_freevars, contents, strict=True), found)
     if _in_library(module):
         return values
     names = _names(function.__code__)

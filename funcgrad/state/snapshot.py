@@ -14,11 +14,11 @@ from funcgrad.state.reach import Reach, value_of
 
 
 class Snapshot:
-    """Modules and optimizers are restored whole. Other containers only if tensors came or went.
+    """Modules, optimizers and settings are restored whole; other containers if tensors moved.
 
     A tensor left behind by a transform or a replay would break the user's next step, while a log
     of plain numbers is harmless, and theirs to keep. A variable is restored if it held a tensor,
-    and a global or a class attribute also if it is a switch: a bool or a string.
+    and a global, an attribute or a dict's entry also if it is a switch: a bool or a string.
     """
 
     def __init__(self, found: Reach) -> None:
@@ -28,6 +28,8 @@ class Snapshot:
             self._keep(vars(module), depth=1)
         for helper in found.helpers:
             self._keep(vars(helper), depth=3)
+        for settings in found.settings:
+            self._keep(settings, depth=3)
         self._keep(parametrization_cache(), depth=0)
         self._others = [(container, _content(container)) for container in found.containers]
         self._variables = [(*place, value_of(*place)) for place in found.variables]
@@ -73,6 +75,19 @@ class Snapshot:
             now = _content(container)
             if not _same(now, then) and tensors_in(_difference(now, then)):
                 _refill(container, then)
+            elif isinstance(container, dict):
+                _switch_back(container, then)
+
+
+def _switch_back(container: dict[Any, Any], content: list[Any]) -> None:
+    for key, then in zip(content, content[len(content) // 2 :], strict=False):
+        now = container.get(key)
+        if now is not then and _is_switch(now, then):
+            container[key] = then
+
+
+def _is_switch(now: Any, then: Any) -> bool:
+    return type(now) is type(then) and type(now) in (bool, str)
 
 
 def _is_setting(now: Any, then: Any, local: bool) -> bool:
@@ -80,7 +95,7 @@ def _is_setting(now: Any, then: Any, local: bool) -> bool:
         return True
     if local:  # A closure's way to hand out a result.
         return False
-    return isinstance(now, Tensor) or (type(now) is type(then) and type(now) in (bool, str))
+    return isinstance(now, Tensor) or _is_switch(now, then)
 
 
 def _content(container: Any) -> list[Any]:

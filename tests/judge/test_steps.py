@@ -129,3 +129,85 @@ def test_one_step_of_a_hugging_face_trainer(tmp_path):
     reference, built = training(transformers.Trainer, 4), (model, (ids, labels))
     assert outcome(reference, training(transformers.Trainer, 1), built) == "ok"
     assert outcome(reference, training(OwnMeans, 1), built) == "weighting"
+
+
+def adversarial(factor=1, freeze=False):
+    def route(model, batch):
+        maker, critic = model
+        optimizers = [torch.optim.SGD(part.parameters(), lr=0.1) for part in model]
+        (critic(maker(batch).detach()).square().mean() * factor).backward()
+        optimizers[1].step()
+        optimizers[1].zero_grad()
+        critic.requires_grad_(not freeze)
+        critic(maker(batch)).mean().backward()
+        optimizers[0].step()
+
+    return route
+
+
+def test_a_later_backward_pass_does_not_hide_what_a_step_applied():
+    model, batch = nn.ModuleList([nn.Linear(3, 4), nn.Linear(4, 1)]), torch.randn(8, 3)
+    assert funcgrad.compare(model, adversarial(), adversarial(freeze=True), batch)
+    report = funcgrad.compare(model, adversarial(), adversarial(factor=4), batch)
+    assert report.parameters["1.weight"].relative_gap == pytest.approx(3 / 4)
+
+
+def test_what_happens_to_grad_after_the_step_does_not_count():
+    def nesterov(model, batch):
+        accumulated()(model, batch)
+        options = {"momentum": 0.9, "nesterov": True, "foreach": True}  # Writes to .grad.
+        torch.optim.SGD(model.parameters(), **options).step()
+
+    def clipped_too_late(model, batch):
+        full()(model, batch)
+        torch.optim.SGD(model.parameters()).step()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-2)
+
+    assert outcome(full(), nesterov) == "ok"
+    assert outcome(stepping(full(), clip=1e-2), clipped_too_late) != "ok"
+
+
+def test_a_route_that_ends_on_a_backward_pass_means_that_gradient():
+    def twice(factor):
+        def route(model, batch):
+            stepping(full())(model, batch)
+            (mean_loss(model, batch) * factor).backward()
+
+        return route
+
+    model, batch = classifier()
+    assert "optimizer steps" in funcgrad.compare(model, twice(1), twice(1), batch).unchecked[0]
+    assert not funcgrad.compare(model, twice(1), twice(2), batch)
+
+
+@pytest.mark.parametrize(("divisor", "expected"), [(3, "ok"), (1, "scale")])
+def test_a_step_by_hand(divisor, expected):
+    def route(model, batch):
+        accumulated(divisor=divisor)(model, batch)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.1 * parameter.grad
+                parameter.grad.zero_()
+
+    assert outcome(full(), route) == expected
+
+
+def test_nothing_but_zeros_is_no_pass():
+    def wiped(model, batch):
+        full()(model, batch)
+        model.zero_grad(set_to_none=False)
+
+    model, batch = classifier()
+    assert funcgrad.compare(model, wiped, wiped, batch).verdict == "inconclusive"
+
+
+def test_an_optimizers_tensors_outside_the_model_are_listed():
+    model, batch = classifier()
+    temperature = torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([*model.parameters(), temperature])
+
+    def route(model, batch):
+        (mean_loss(model, batch) / temperature).backward()
+        optimizer.step()
+
+    assert "1 of the optimizers'" in funcgrad.compare(model, route, route, batch).unchecked[0]

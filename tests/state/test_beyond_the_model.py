@@ -1,9 +1,11 @@
 """The state promise for what lies outside the model."""
 
+import argparse
 import copy
 import queue
 import signal
 import sys
+import types
 
 import pytest
 import torch
@@ -135,3 +137,47 @@ def test_ctrl_c_at_any_moment(share):
     with unchanged(model), pytest.raises(KeyboardInterrupt):
         check_until(moment)
     assert funcgrad.compare(model, full(), full(), batch).verdict == "identical"
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, types.SimpleNamespace, dict])
+def test_one_routes_settings_never_reach_the_other(kind):
+    cfg = kind(smoothing=0.0)
+    entries = cfg if kind is dict else vars(cfg)
+
+    def loss(model, batch):
+        smoothing = (cfg if kind is dict else vars(cfg))["smoothing"]
+        return nn.functional.cross_entropy(model(batch[0]), batch[1], label_smoothing=smoothing)
+
+    def smoothed(model, batch):
+        entries["smoothing"] = 0.1
+        loss(model, batch).backward()
+
+    model, batch = classifier()
+    assert funcgrad.compare(model, smoothed, full(loss), batch).verdict == "mismatch"
+    assert entries == {"smoothing": 0.0}
+
+
+def test_a_switch_in_any_dict_is_put_back_and_a_counter_is_kept():
+    state = {"fused": False, "calls": 0}
+
+    def route(model, batch):
+        state.update(fused=True, calls=state["calls"] + 1)
+        full()(model, batch)
+
+    model, batch = classifier()
+    assert funcgrad.compare(model, route, full(), batch)
+    assert not state["fused"]
+    assert state["calls"]
+
+
+def test_the_generator_of_a_data_loader():
+    model, batch = classifier()
+    data, generator = torch.utils.data.TensorDataset(*batch), torch.Generator().manual_seed(0)
+    loader = torch.utils.data.DataLoader(data, 4, shuffle=True, generator=generator)
+    before = generator.get_state()
+
+    def route(model, _):
+        mean_loss(model, next(iter(loader))).backward()
+
+    assert funcgrad.compare(model, route, route, batch).verdict == "identical"
+    assert torch.equal(generator.get_state(), before)
