@@ -9,7 +9,6 @@ import statistics
 import time
 from pathlib import Path
 
-
 # On a busy machine, set this and OMP_NUM_THREADS=1: only the process's own time then counts.
 clock = time.process_time if os.environ.get("BENCH_CPU_TIME") else time.perf_counter
 

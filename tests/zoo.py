@@ -2,8 +2,11 @@
 
 import random
 import threading
+import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import torch
@@ -615,6 +618,31 @@ def in_thread(function, *args):
 add_pair("thread_layer", lambda m, x: m.b(x) + in_thread(m.a, x), "loop", "batched")
 add_pair("thread_weight", lambda m, x: m.b(x @ in_thread(m.a.weight.tanh)), "loop", "batched")
 add_pair("thread_activation", lambda m, x: m.b(x + in_thread(m.a(x).tanh)), "loop", "batched")
+
+
+def written_in_a_thread(m, x):
+    scale = torch.zeros(12)
+    in_thread(lambda: scale.add_(m.a.bias).sum())
+    return m.b(x * scale)
+
+
+def failure_in_a_pool(m, x):
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(m.a, x)
+    return m.b(x if future.exception() else future.result())
+
+
+@animal("loop", "batched")
+def standing_worker():
+    """Nothing shows when work is handed over, so its result must give it away."""
+    pool = ThreadPool(1)
+    model, x = pair(lambda m, x: m.b(x @ pool.apply(m.a.weight.tanh)))
+    weakref.finalize(model, pool.close)
+    return model, x
+
+
+add_pair("written_in_a_thread", written_in_a_thread, "loop", "batched")
+add_pair("failure_in_a_pool", failure_in_a_pool, "loop", "batched")
 add_pair("numpy_constant", lambda m, x: chain(m, x) * torch.from_numpy(np.arange(12.0)))
 
 
@@ -632,6 +660,18 @@ def seeded_in_backward(m, x):
     h = m.a(x)
     h.register_hook(lambda g: g * torch.rand(12, generator=torch.Generator().manual_seed(3)))
     return m.b(h)
+
+
+@animal("loop")
+def seeded_torchscript():
+    noise = torch.jit.CompilationUnit("def noise(x): return torch.rand_like(x)\n").noise
+
+    def forward(m, x):
+        with torch.random.fork_rng():
+            torch.manual_seed(3)
+            return chain(m, x) * noise(x)
+
+    return pair(forward)
 
 
 add_pair("own_generator", own_generator, "loop")

@@ -30,6 +30,7 @@ from funcgrad.gradients.stateless_mode import (
     refuse_unseen_work,
     tracers,
 )
+from funcgrad.gradients.threads import refusing_threads
 from funcgrad.inputs.arguments import LossFn
 from funcgrad.inputs.batch import map_tensors, tensors_in
 from funcgrad.inputs.losses import LossError, Losses, constant_loss, separate_losses
@@ -61,7 +62,7 @@ def stateless_rows(
         table = slots.substitutes({id(p): handles[name] for name, p in params.items()})
         mode = StatelessMode(table, found, params)
         own = map_tensors(lambda tensor: mode.own(tensor, tensor), batch)
-        with slots.filled(table):
+        with slots.filled(table), refusing_threads():
             result = mode.run(lambda: loss_fn(model, own))
         mode.swapped(tensors_in(result))
         refuse_unseen_work(mode, traced)

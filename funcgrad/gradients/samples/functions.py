@@ -1,17 +1,17 @@
-"""Takes over `autograd.Function`s and checkpoints, which no function mode sees."""
+"""Takes over `autograd.Function`s, checkpoints and TorchScript, which no function mode sees."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
+from funcgrad.gradients.patches import Patches, redirect_method
 from funcgrad.gradients.samples.mode import TappingMode
-from funcgrad.gradients.samples.threads import redirect_thread_errors
 from funcgrad.gradients.stateless_mode import refuse_leaks
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import (
@@ -24,29 +24,6 @@ from funcgrad.pytorch.private import (
     redirect_functions,
     supports_vmap,
 )
-
-_lock = threading.Lock()
-_passes = 0
-_undo: list[Callable[[], None]] = []
-
-
-@contextmanager
-def taking_over() -> Iterator[None]:
-    """The redirection holds for all threads, but acts only under a `TappingMode`."""
-    global _passes
-    with _lock:
-        if not _passes:
-            _undo.append(redirect_functions(_apply))
-            _undo.append(redirect_checkpoints(_checkpoint))
-            _undo.append(redirect_thread_errors())
-        _passes += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _passes -= 1
-            while _undo and not _passes:
-                _undo.pop()()
 
 
 def _current_mode() -> TappingMode | None:
@@ -78,3 +55,16 @@ def _apply(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any)
             # Its forward and backward then run as they are written, each on one sample.
             return apply_at_this_level(cls, *inputs, **kwargs)
         return original(cls, *inputs, **kwargs)
+
+
+def _scripted(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode = _current_mode()
+    return original(*args, **kwargs) if mode is None else mode.draws.watch(original, args, kwargs)
+
+
+taking_over = Patches(
+    partial(redirect_functions, _apply),
+    partial(redirect_checkpoints, _checkpoint),
+    partial(redirect_method, torch.jit.ScriptFunction, "__call__", _scripted),
+)
+"""The redirection holds for all threads, but acts only under a `TappingMode`."""

@@ -26,9 +26,9 @@ from funcgrad.gradients.samples.mode import Branched, SampleMode
 from funcgrad.gradients.samples.obstacles import Obstacles, is_part
 from funcgrad.gradients.samples.sizes import Footprint, OverBudget, footprints_of
 from funcgrad.gradients.samples.taps import Taps
-from funcgrad.gradients.samples.threads import refusing_escapes
 from funcgrad.gradients.stateless import Slots
 from funcgrad.gradients.stateless_mode import refuse_leaks, refuse_unseen_work, tracers
+from funcgrad.gradients.threads import refusing_threads
 from funcgrad.inputs.arguments import LossFn
 from funcgrad.inputs.batch import map_columns, take, tensors_in
 from funcgrad.inputs.losses import total_loss
@@ -84,7 +84,7 @@ class VectorizedPass:
 
     def run(self, batch: Any, n: int, chunk_size: int | None) -> _Chunk:
         """All rows and losses."""
-        with _vmap_friendly_kernels(self._saved.found.modules), taking_over(), refusing_escapes():
+        with _vmap_friendly_kernels(self._saved.found.modules), taking_over, refusing_threads():
             if chunk_size is not None:
                 return self._in_chunks(batch, n, chunk_size, math.inf)
             budget, known = working_budget(self._device), footprints_of(self._model)
