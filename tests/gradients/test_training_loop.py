@@ -221,9 +221,10 @@ def test_a_constant_among_named_losses_has_a_row_of_zeros(constant, others, engi
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("options", [{}, {"ignore_index": 3}, {"label_smoothing": 0.1}])
-def test_cross_entropy_over_many_classes(reduction, options):
-    model, x = nn.Linear(5, 300).double(), torch.randn(4, 3, 5).double()
-    targets = torch.randint(4, 300, (4, 3))
+@pytest.mark.parametrize("classes", [6, 300])
+def test_cross_entropy(classes, reduction, options):
+    model, x = nn.Linear(5, classes).double(), torch.randn(4, 3, 5).double()
+    targets = torch.randint(4, classes, (4, 3))
     targets[0, 1] = targets[2] = options.get("ignore_index", -100)
 
     def loss_fn(model, batch):
@@ -234,7 +235,7 @@ def test_cross_entropy_over_many_classes(reduction, options):
     each = [lambda i=i: loss_fn(model, (x[i : i + 1], targets[i : i + 1])) for i in range(4)]
     assert_rows(grads, backward_rows(model, each))
     torch.testing.assert_close(grads.losses, torch.stack([f() for f in each]), equal_nan=True)
-    for wrong in (300, -1):
+    for wrong in (classes, -1):
         with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
             funcgrad.per_sample_grads(model, loss_fn, (x, torch.full_like(targets, wrong)))
 

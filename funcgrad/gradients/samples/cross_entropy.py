@@ -1,6 +1,7 @@
-"""Cross-entropy over many classes, as in a language model.
+"""Cross-entropy for `vmap`.
 
-Under `vmap` PyTorch's own makes five tensors of the scores' size. This makes one.
+There PyTorch's own runs in Python, and makes several tensors of the scores' size. For the many
+classes of a language model, this makes one.
 """
 
 from __future__ import annotations
@@ -38,14 +39,18 @@ def cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
         return F.cross_entropy(input, target, **options)
     target = target.unsqueeze(1)
     counted = target != options["ignore_index"]
-    losses: Tensor = apply_at_this_level(_Surprisal, input, target * counted).where(counted, 0)
+    if input.numel() > _FEW_SCORES and physical(input)[1]:
+        losses: Tensor = apply_at_this_level(_Surprisal, input, target * counted)
+    else:
+        losses = input.log_softmax(1).gather(1, target * counted).neg()
+    losses = losses.where(counted, 0)
     if options["reduction"] == "none":
         return losses.squeeze(1)
     return losses.sum() if options["reduction"] == "sum" else losses.sum() / counted.sum()
 
 
 def _is_usual(scores: Tensor, target: Tensor, options: dict[str, Any]) -> bool:
-    if scores.numel() <= _FEW_SCORES or scores.dtype not in (torch.float32, torch.float64):
+    if not scores.numel() or scores.dtype not in (torch.float32, torch.float64):
         return False
     if scores.ndim != 2 or target.shape != scores.shape[:1] or target.dtype != torch.long:
         return False
@@ -53,4 +58,4 @@ def _is_usual(scores: Tensor, target: Tensor, options: dict[str, Any]) -> bool:
         return False
     if options["label_smoothing"] or options["reduction"] not in ("none", "sum", "mean"):
         return False
-    return bool(physical(scores)[1]) and not in_forward_mode()
+    return not in_forward_mode()

@@ -151,6 +151,8 @@ class Taps:
     def linear(self, _: Any, input: Tensor, weight: Tensor, bias: Any = None) -> Tensor | None:
         if (tapped := self._matrix(weight, input)) is None:
             return None
+        if bias is not None and bias.ndim == 1 and input.shape[:-1] == (1,):
+            bias = bias.unsqueeze(0)  # Or the backward pass would sum over a single position.
         out = F.linear(input, tapped.spare, bias)
         return self._product(tapped, input, out, outputs_first=True)
 
