@@ -30,7 +30,7 @@ from funcgrad.runs.run import Pair, Source, Unavailable
 from funcgrad.scripts import deal
 from funcgrad.scripts.against import align, shared_names
 from funcgrad.scripts.coverage import described, left_out, limits_of_the_deal
-from funcgrad.scripts.error import ScriptError
+from funcgrad.scripts.error import ScriptError, Unfit
 from funcgrad.scripts.launch.call import Call
 from funcgrad.scripts.launch.command import Command
 from funcgrad.scripts.launch.machines import Leading, on_shared_folder
@@ -133,18 +133,30 @@ def _audit(
 def _against_another_deal(script: Script, codes: Sequence[str]) -> Report:
     script.scout()
     step = script.scouted
-    own, other = _as_scouted(script), None
-    if len(deal.samples_of(step.hands)) > 1:
-        feeds = deal.filled(step.hands, deal.dealt_again(step.hands))
-        other = ScriptSource(script, feeds, "with its samples dealt differently")
+    own = _as_scouted(script)
+    if len(deal.samples_of(step.hands)) < 2:
+        return _dealt(own, None, limits_of_the_deal(step), codes)
+    feeds = deal.filled(step.hands, deal.dealt_again(step.hands))
+    other = ScriptSource(script, feeds, "with its samples dealt differently")
+    try:
         if step.run.compilation and math.isfinite(combined(map(distance, step.run.grads.values()))):
             other.try_eagerly(own)
+        return _dealt(own, other, limits_of_the_deal(step), codes)
+    except Unfit as error:
+        obstacle = words.OBSTACLES["unfit"].format(error=error)
+        return _dealt(own, None, [words.NOT_DEALT.format(obstacle=obstacle)], codes)
+
+
+def _dealt(
+    own: ScriptSource, other: ScriptSource | None, limits: Sequence[str], codes: Sequence[str]
+) -> Report:
+    script = own.script
     sources = SameConstants(own), SameConstants(Borrowing(own, other))
     pair = Pair(sources, (script.name, script.name), _pieces(script), dealt=True)
     report = _examined(pair, [own], codes)
     if report.summary != words.FAULT:
         report = replace(report, summary=words.summary(report.verdict, other is not None))
-    unchecked = (*limits_of_the_deal(step), *report.unchecked)
+    unchecked = (*limits, *report.unchecked)
     report = replace(report, audited=f"{described(script)}.", unchecked=unchecked)
     if other is None:  # There was only one gradient.
         return replace(report, sensitivity=None, gap=None, replay_gap=None)

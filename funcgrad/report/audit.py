@@ -15,6 +15,7 @@ OBSTACLES = {
     "random collator": "the collator draws random numbers, which would not follow the samples",
     "overlap": "the ranks share some of their batches, but not all",
     "partly used": "the step uses only a part of the batch that the DataLoader gave",
+    "unfit": "the collator refuses the samples in other groups ({error})",
     "one sample": "the DataLoader gave the step one sample, or one ready-made batch",
 }
 NOT_DEALT = (

@@ -37,6 +37,10 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "Call the wrapped model and not its .module, run the last backward pass outside no_sync(), "
         "and all-reduce the gradients of parameters that the wrapper does not hold.",
     ),
+    "copies differ": (
+        "the ranks average their gradients, but compute them at different weights.",
+        "Seed every rank alike, or broadcast rank 0's weights before training.",
+    ),
     "uneven means": (
         "each of the {count} {pieces} takes its own mean and they count equally, but they hold "
         "{counts:long} {what}.",

@@ -14,6 +14,7 @@ from funcgrad.runs.measure import SKETCH
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source
 from funcgrad.scripts.deal import filled, samples_of
+from funcgrad.scripts.error import Unfit
 from funcgrad.scripts.script import Script
 
 
@@ -71,7 +72,12 @@ def _align_samples(script: Script, other: Script, alignment: Alignment) -> None:
     ours, theirs = samples_of(script.scouted.hands), samples_of(other.scouted.hands)
     alike = len(ours) == len(theirs) and {s.form for s in ours} == {s.form for s in theirs}
     if ours and alike and Counter(ours) != Counter(theirs):
-        other.scout(script.scouted.whole_weights, filled(other.scouted.hands, ours))
+        try:
+            other.scout(script.scouted.whole_weights, filled(other.scouted.hands, ours))
+        except Unfit as error:
+            why = f"The collator of {other.name} refuses those of {script.name}: {error}."
+            alignment.doubts.append(f"The two steps see other samples. {why}")
+            return
         theirs = samples_of(other.scouted.hands)
         alignment.notes.append(
             f"Their DataLoaders give other samples, so both got those of {script.name}. What "

@@ -18,6 +18,7 @@ from funcgrad.scripts.folder import Start, process_name, receive, send
 
 _CHECKPOINTS = {".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp", ".pkl", ".npz", ".npy"}
 _CACHES = {"__pycache__", ".cache", ".triton"}
+_WRITES = os.O_WRONLY | os.O_RDWR
 
 
 class Stage(IntEnum):
@@ -36,8 +37,8 @@ class Journal:
 
     def __init__(self, start: Start) -> None:
         self.stage = Stage.SETUP
-        self.before_saving: Callable[[Path], None] = lambda path: None
-        """Called past the audited step, when the script is about to save. It must not return."""
+        self.before_saving: Callable[[str], None] = lambda what: None
+        """Called past the audited step, with what the script is about to do. It must not return."""
         self._start = start
         self._kept: set[Path] = set()
         self._inside = threading.local()
@@ -57,15 +58,17 @@ class Journal:
         is_checkpoint = is_checkpoint or path.suffix in _CHECKPOINTS
         is_older = path.exists() and path not in self._kept
         if self.stage is Stage.PAST_THE_STEP and (is_checkpoint or is_older):
-            self.before_saving(path)
+            self.before_saving(f"write {path.name}")
         # Before there is an optimizer, a new file of tensors is a data set's cache.
         keeps_checkpoint = is_checkpoint and (is_older or self.stage is Stage.HAS_OPTIMIZER)
         if keeps_checkpoint or self.stage >= Stage.HAS_STEPPED:
             self._keep(path)
 
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and args[2] & (os.O_TRUNC | os.O_EXCL):
+        if event == "open" and args[2] & _WRITES and not args[2] & os.O_APPEND:
             self.changing(args[0])
+        elif event in ("subprocess.Popen", "os.system") and self.stage is Stage.PAST_THE_STEP:
+            self.before_saving("start another program")  # Which may copy or upload a checkpoint.
         elif event == "os.rename":
             self.changing(args[1])
             self.changing(args[0])
@@ -80,13 +83,11 @@ class Journal:
         if getattr(self._inside, "busy", False) or not isinstance(name, str | bytes | os.PathLike):
             return None
         path = Path(os.path.realpath(os.fsdecode(name)))
-        is_special = path.exists() and not (path.is_file() or path.is_dir())
+        is_device = path.exists() and not (path.is_file() or path.is_dir())
+        is_special = is_device or path.is_relative_to("/proc") or path.parent == Path("/dev/shm")
         is_ours = path.is_relative_to(self._start.path.parent)
-        if is_special or is_ours or _CACHES.intersection(path.parts):
-            return None
-        if path.parts[1:2] in (("dev",), ("proc",)):
-            return None
-        return path
+        is_cache = any(part in _CACHES or part.startswith("torchinductor") for part in path.parts)
+        return None if is_special or is_ours or is_cache or path.suffix == ".lock" else path
 
     def _keep(self, path: Path, only_if_empty: bool = False) -> None:
         if path in self._kept:

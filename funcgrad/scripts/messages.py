@@ -94,6 +94,8 @@ class Survey:
     """Whether such draws, and shuffles, were replaced by constants."""
     reenters: bool = False
     """Whether a backward pass starts another, as a reentrant checkpoint does."""
+    replicates: bool = False
+    """Whether a DistributedDataParallel holds the model on all ranks."""
     faults: tuple[Finding, ...] = ()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from funcgrad.runs.request import Intervention, Request
+from funcgrad.scripts.error import ScriptError, Unfit
 from funcgrad.scripts.folder import Start, receive, send
 from funcgrad.scripts.messages import Feed, Plan, Weights
 from funcgrad.scripts.step import Step
@@ -61,7 +62,12 @@ class Script:
         request = replace(plan.request.under(*setting.interventions), keep="fine sketch")
         send(start.plan, replace(plan, request=request))
         self.starts += 1
-        self.launcher.run(start, setting.step, setting.timeout)
+        try:
+            self.launcher.run(start, setting.step, setting.timeout)
+        except ScriptError:
+            if start.files("unfit"):
+                raise Unfit(receive(start.files("unfit")[0])) from None
+            raise
         records = [receive(path) for path in start.files("step")]
         aftermaths = [receive(path) for path in start.files("after")]
         return Step(records, aftermaths, [record.survey for record in records])

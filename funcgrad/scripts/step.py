@@ -106,7 +106,8 @@ class Step:
         gaps = {k: ratio(disagreement(self._ranks, k), max(n, floor)) for k, n in norms.items()}
         names = [name for name, gap in gaps.items() if tolerance < gap < math.inf]
         if not names:
-            return []
+            names = self.copies_differ
+            return [Finding("unsynced", listing(names), ("copies differ",))] if names else []
         facts = {"names": names, "gap": max(gaps[name] for name in names)}
         return [Finding("unsynced", listing(names), ("unsynced",), facts)]
 
@@ -116,21 +117,44 @@ class Step:
 
         Ranks that never communicate hold copies, whatever their values.
         """
-        if not any(survey.communicates for survey in self.surveys):
+        if not any(survey.communicates for survey in self.surveys) or self.copies_differ:
             return []
-        values: dict[str, dict[object, set[str]]] = {}
-        shapes: dict[str, tuple[int, ...]] = {}
+        if any(survey.replicates for survey in self.surveys):
+            return []
+        split = self._unequal
+        # The bias of a split layer starts as zeros on every rank.
+        layers = {name.rpartition(".")[0] for name in split}
+        biases = [
+            name
+            for name, pieces in self._pieces.items()
+            if name.rpartition(".")[0] in layers and len(pieces[0].part.whole) == 1
+        ]
+        return list(dict.fromkeys([*split, *biases]))
+
+    @cached_property
+    def copies_differ(self) -> list[str]:
+        """The parameters whose gradients the ranks average, although their weights differ."""
+        runs = [record.run for record in self.records]
+        return [
+            name
+            for name in self._unequal
+            if name in runs[0].grads
+            and disagreement(runs, name) < _NEGLIGIBLE * distance(runs[0].grads[name])
+        ]
+
+    @cached_property
+    def _pieces(self) -> dict[str, list[Piece]]:
+        pieces: dict[str, list[Piece]] = {}
         for record, survey in zip(self.records, self.surveys, strict=True):
             for name, key in record.keys.items():
                 if key in survey.weights:
-                    piece = survey.weights[key]
-                    values.setdefault(name, {}).setdefault(piece.part, set()).add(piece.key)
-                    shapes[name] = piece.part.whole
-        split = [k for k, parts in values.items() if any(len(v) > 1 for v in parts.values())]
-        # The bias of a split layer starts as zeros on every rank.
-        layers = {name.rpartition(".")[0] for name in split}
-        biases = [k for k in shapes if k.rpartition(".")[0] in layers and len(shapes[k]) == 1]
-        return list(dict.fromkeys([*split, *biases]))
+                    pieces.setdefault(name, []).append(survey.weights[key])
+        return pieces
+
+    @cached_property
+    def _unequal(self) -> list[str]:
+        """The parameters of which two ranks hold the same part, with other values."""
+        return [k for k, own in self._pieces.items() if len(set(own)) > len({p.part for p in own})]
 
     @cached_property
     def _ranks(self) -> list[Run]:

@@ -289,6 +289,21 @@ def test_a_collator_that_draws_is_no_mismatch():
     assert "collator draws" in unchecked(report)
 
 
+def test_a_collator_that_cannot_pad_is_no_failure():
+    def sorted_by_length():
+        model = toy.Net()
+        optimizer = torch.optim.SGD(model.parameters())
+        texts = [torch.randint(1, 9, (3 + i // 4,)) for i in range(16)]
+        for window in toy.windows(DataLoader(texts, 4), 2):
+            sum(model(ids).sum() for ids in window).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    report = audit(sorted_by_length)
+    assert report.ok
+    assert "collator refuses" in unchecked(report)
+
+
 def transformer():
     layer = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.3, batch_first=True)
     return nn.Sequential(nn.Unflatten(1, (1, 6)), layer, nn.Flatten(), nn.Linear(6, 3))

@@ -116,3 +116,10 @@ def test_sharded_ranks_against_one_process():
     one = "python forked.py 1 ranks.py --wrap none --batch 16 --accum 1"
     assert_passes(audit(sharded, one), "on each of 2 ranks", "on 1 rank")
     assert codes(audit(f"{sharded} --bug factor", one)) == ["scale"]
+
+
+@slow
+def test_ranks_that_start_from_other_weights():
+    (cause,) = audit("python forked.py 2 ranks.py --wrap 'by hand' --bug seeds").causes
+    assert cause.code == "unsynced"
+    assert "different weights" in cause.message

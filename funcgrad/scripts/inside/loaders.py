@@ -65,6 +65,8 @@ class Loaders:
         self.loops: list[Loop] = []
         self.keeps = False
         self.around_fetch: Callable[[], AbstractContextManager[Any]] = _untouched
+        self.on_unfit: Callable[[Exception], None] = lambda error: None
+        """Called if the collator refuses samples that were put in the place of its own."""
         self._store, self._feed, self._on_batch = store, feed, on_batch
         self._thread = threading.local()
 
@@ -139,7 +141,12 @@ class Loaders:
         if self.keeps and loop.backlog < _BACKLOG:
             loop.kept[slot.number] = fetched
             loop.backlog += sum(map(len, fetched.samples))
-        return _collated(loop.loader, fetched)
+        try:
+            return _collated(loop.loader, fetched)
+        except Exception as error:
+            if given is not None:
+                self.on_unfit(error)
+            raise
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
@@ -28,6 +29,7 @@ class Model:
     """For each name, one that stays the same where a script wraps the network differently."""
     roots: dict[nn.Module, str]
     """The outermost modules, frozen ones too, with the prefix of their tensors' names."""
+    is_replicated: bool
 
     def state(self) -> dict[str, Tensor]:
         """Every weight and buffer by its key."""
@@ -61,7 +63,15 @@ def find_model(optimizers: Sequence[Optimizer], modules: Mapping[int, nn.Module]
     loose = {f"optimized tensor {i}": p for i, p in enumerate(held.values()) if id(p) not in seen}
     module = next(iter(tracked.values())) if len(tracked) == 1 else nn.ModuleDict(tracked)
     keys |= {name: name for name in loose}
-    return Model(module, params | loose, frozenset(loose), keys, prefixes)
+    is_replicated = any(map(_replicates, modules.values()))
+    return Model(module, params | loose, frozenset(loose), keys, prefixes, is_replicated)
+
+
+def _replicates(module: nn.Module) -> bool:
+    """Whether it is a DistributedDataParallel over all ranks that leaves no parameter out."""
+    if not isinstance(module, DistributedDataParallel):
+        return False
+    return module.process_group.size() == dist.get_world_size() and not module.parameters_to_ignore
 
 
 def _roots(modules: Sequence[nn.Module]) -> list[nn.Module]:

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +19,7 @@ from torch.optim import Optimizer
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import load_compiler, unobserved
+from funcgrad.pytorch.source import describe_error
 from funcgrad.runs.request import Intervention, Request
 from funcgrad.scripts.folder import Start, process_name, receive, send
 from funcgrad.scripts.inside.aftermath import Watch
@@ -70,6 +70,7 @@ class Probe:
         self._loaders.around_fetch = lambda: (
             self._attempt.fetching() if self._attempt else nullcontext()
         )
+        self._loaders.on_unfit = self._unfit
         self._journal.before_saving = self._about_to_save
         forked = weakref.WeakMethod(self._forked)
         os.register_at_fork(after_in_child=lambda: (forked() or (lambda: None))())
@@ -173,12 +174,16 @@ class Probe:
         if self._attempt is not None:
             self._attempt.take_as_exact(storages)
 
-    def _about_to_save(self, path: Path) -> None:
+    def _about_to_save(self, what: str) -> None:
         assert self._watch is not None
         self._watch.look()
-        self._answer(f"the script was about to write {path.name}, and was stopped there")
+        self._answer(f"the script was about to {what}, and was stopped there")
         self._start.file("short", self._rank_name).touch()
         self.stop()
+
+    def _unfit(self, error: Exception) -> NoReturn:
+        send(self._start.file("unfit", process_name()), describe_error(error))
+        self._fail("could not collate the samples that it was given")
 
     def _forked(self) -> None:
         """A loader's worker inherits the modes of the process that trains."""

@@ -69,6 +69,7 @@ class Scout:
             self._draws,
             self._calmed,
             self.reenters,
+            model.is_replicated,
             (*self.clipping.faults.values(), *unoptimized(model, optimizers, reached)),
         )
 

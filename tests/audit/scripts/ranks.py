@@ -18,7 +18,7 @@ if not dist.is_initialized():
 shape = dist.get_world_size() // args.tp, args.tp
 mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
 data = mesh["dp"]
-torch.manual_seed(0)
+torch.manual_seed(dist.get_rank() if args.bug == "seeds" else 0)
 model = toy.Net()
 if args.tp > 1:
     parallelize_module(model, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
@@ -46,6 +46,9 @@ for window in toy.windows(loader, args.accum):
             else:
                 loss = toy.token_loss(model(ids), labels, "sum") * data.size() / total
             (loss * (2 if args.bug == "factor" else 1)).backward()
+    if args.wrap == "by hand":
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
     if args.tp == 1:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
