@@ -14,7 +14,7 @@ test: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2
 
-test-slow: $(VENV)/.test
+test-slow: $(VENV)/.test $(VENV)/.triton
 	$(BIN)/pytest --numprocesses 2 -m slow
 
 test-downloads: $(VENV)/.test
@@ -34,6 +34,11 @@ $(BIN)/python:
 # One stamp file an extra, so that a second run installs nothing.
 $(VENV)/.examples $(VENV)/.test: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python $(INSTALL) --editable '.[$*]'
+	touch $@
+
+# For its interpreter. Triton has no wheels outside Linux, and its tests skip there.
+$(VENV)/.triton: | $(BIN)/python
+	if [ "$$(uname)" = Linux ]; then $(BIN)/python $(INSTALL) --no-deps triton; fi
 	touch $@
 
 # BackPACK asks for torchvision, which it does not need here and which would replace torch.

@@ -10,17 +10,25 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+from funcgrad.pytorch.parallel import watchdog_limit
 
 T = TypeVar("T")
+_GRACE = timedelta(seconds=30)
+"""NCCL's watchdog ends the process. It comes this much later than the wait, which only raises."""
+_own_devices: dict[str, torch.device] = {}
+"""By type. A script need not make its rank's GPU the current one, and NCCL refuses a shared one."""
 
 
 class RankError(RuntimeError):
     """Another rank failed, died or did not arrive in time."""
 
 
-def require_group(process_group: dist.ProcessGroup | None, caller: str) -> dist.ProcessGroup:
-    """`process_group`, or the default group if it is None."""
+def require_group(
+    process_group: dist.ProcessGroup | None, caller: str, model: Any = None
+) -> dist.ProcessGroup:
+    """`process_group`, or the default group if it is None. Messages use the device of `model`."""
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             f"{caller} needs a process group, but none is initialised. Start the script with "
@@ -33,6 +41,8 @@ def require_group(process_group: dist.ProcessGroup | None, caller: str) -> dist.
             f"process_group is {group!r}, but {caller} needs a group that this rank belongs to. "
             "Pass torch.distributed.group.WORLD, or one from torch.distributed.new_group()."
         )
+    if isinstance(model, nn.Module):
+        _own_devices.update({p.device.type: p.device for p in reversed(list(model.parameters()))})
     return group
 
 
@@ -45,13 +55,21 @@ def check_timeout(timeout: float) -> None:
 def all_gather(out: Tensor, tensor: Tensor, group: dist.ProcessGroup, *, timeout: float) -> None:
     """Fill `out[r]` with rank r's `tensor`."""
     options = dist.distributed_c10d.AllgatherOptions()  # type: ignore[attr-defined]
-    _run(lambda: group.allgather([list(out)], [tensor], options), options, group, timeout)
+    _run(
+        lambda: group.allgather([list(out)], [tensor], options), options, group, out.device, timeout
+    )
 
 
 def all_to_all(out: Tensor, tensor: Tensor, group: dist.ProcessGroup, *, timeout: float) -> None:
     """Fill `out[r]` with the row of rank r's `tensor` that has this rank's number."""
     options = dist.AllToAllOptions()
-    _run(lambda: group.alltoall_base(out, tensor, [], [], options), options, group, timeout)
+    _run(
+        lambda: group.alltoall_base(out, tensor, [], [], options),
+        options,
+        group,
+        out.device,
+        timeout,
+    )
 
 
 def gather_objects(obj: T, group: dist.ProcessGroup, *, timeout: float) -> list[T]:
@@ -89,9 +107,11 @@ def together(group: dist.ProcessGroup, *, timeout: float) -> Iterator[None]:
 
 
 def _message_device(group: dist.ProcessGroup) -> torch.device:
-    """The CPU if the group can send from it, and otherwise the current accelerator."""
+    """The CPU if the group can send from it, and otherwise this rank's accelerator."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return torch.device("cpu" if "cpu" in kinds else kinds[0])
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return group.bound_device_id or _own_devices.get(kinds[0]) or torch.device(kinds[0])
 
 
 def _gather_bytes(message: bytes, group: dist.ProcessGroup, timeout: float) -> list[bytes]:
@@ -107,12 +127,23 @@ def _gather_bytes(message: bytes, group: dist.ProcessGroup, timeout: float) -> l
     return [row[:size].tobytes() for row, size in zip(rows.cpu().numpy(), sizes, strict=True)]
 
 
-def _run(start: Callable[[], Any], options: Any, group: dist.ProcessGroup, timeout: float) -> None:
+def _run(
+    start: Callable[[], Any],
+    options: Any,
+    group: dist.ProcessGroup,
+    device: torch.device,
+    timeout: float,
+) -> None:
     # The functions of torch.distributed take no timeout, hence the group's own methods. With a
     # limit on the wait alone, gloo's thread would stay blocked and hold up the interpreter's exit.
     options.timeout = timedelta(seconds=timeout)
     try:
-        start().wait(options.timeout)
+        if device.type == "cpu":
+            work = start()
+        else:
+            with watchdog_limit(group, device, options.timeout + _GRACE):
+                work = start()
+        work.wait(options.timeout)
     except RuntimeError as error:
         raise RankError(
             f"Rank {dist.get_rank()} lost contact with the other ranks: one has died, or did not "

@@ -1,10 +1,15 @@
 import os
 import signal
 import time
+from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from funcgrad import ranks
+from funcgrad.pytorch.parallel import watchdog_limit
 from funcgrad.ranks import RankError, check_timeout, gather_objects, require_group, together
 from tests.processes import run_ranks
 
@@ -22,9 +27,9 @@ def test_a_timeout_must_be_a_limit(timeout):
         check_timeout(timeout)
 
 
-def fail_on(ranks, group, error):
+def fail_on(failing, group, error):
     with together(group, timeout=PATIENCE):
-        if dist.get_rank() in ranks:
+        if dist.get_rank() in failing:
             raise error
 
 
@@ -92,3 +97,48 @@ def wait_for_an_absent_rank(flag):
 def test_an_absent_rank_holds_up_neither_the_call_nor_the_exit(tmp_path):
     results = run_ranks(wait_for_an_absent_rank, 2, tmp_path / "pid", start_method="spawn")
     assert results[1] == "outlived"
+
+
+class LikeNccl:
+    """Sends from the meta device only, and gives each collective the group's own timeout."""
+
+    bound_device_id = None
+
+    def __init__(self):
+        self.options, self.limits = SimpleNamespace(_timeout=timedelta(minutes=10)), []
+
+    def _get_backend(self, device):
+        return self
+
+    def allgather(self, *_):
+        self.limits.append(self.options._timeout)
+        return SimpleNamespace(wait=self.limits.append)
+
+
+@pytest.mark.parametrize("timeout", [5.0, 3600.0])
+def test_a_watchdog_fires_only_after_the_calls_own_timeout(timeout):
+    group, tensor = LikeNccl(), torch.empty(2, 1, device="meta")
+    ranks.all_gather(tensor, tensor[0], group, timeout=timeout)
+    watchdog, wait = (limit.total_seconds() for limit in group.limits)
+    assert timeout == wait < watchdog <= timeout + 60
+    assert group.options._timeout == timedelta(minutes=10)
+
+
+def use_a_real_group():
+    group, cpu, limit = dist.group.WORLD, torch.device("cpu"), timedelta(seconds=7)
+    with watchdog_limit(group, cpu, limit):
+        assert group._get_backend(cpu).options._timeout == limit
+    assert group._get_backend(cpu).options._timeout != limit
+
+    class OnAnotherGpu(torch.nn.Module):
+        def parameters(self):
+            return [SimpleNamespace(device=torch.device("cuda", 3))]
+
+    require_group(None, "test", OnAnotherGpu())
+    assert ranks._message_device(group) == cpu
+    dist.get_backend_config = lambda group: "cuda:nccl"
+    return ranks._message_device(group)
+
+
+def test_messages_go_through_the_models_device():
+    assert run_ranks(use_a_real_group, 1) == [torch.device("cuda", 3)]

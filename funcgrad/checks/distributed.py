@@ -71,7 +71,7 @@ def check_distributed(
     communication hooks run too. An FSDP2 model is judged as it is sharded. If a rank
     fails or dies, the others raise within `timeout` seconds.
     """
-    group = require_group(process_group, "check_distributed")
+    group = require_group(process_group, "check_distributed", model)
     check_timeout(timeout)
     gather = partial(gather_objects, group=group, timeout=timeout)
     wrapper = model

@@ -38,7 +38,7 @@ def examine_on_ranks(
     **description: Any,
 ) -> Report:
     """Where ranks hold copies of a gradient that differ, each is judged, and the worst counts."""
-    group, changes = require_group(group, caller), switched_off(allow)
+    group, changes = require_group(group, caller, a.model), switched_off(allow)
     pair, sharded = pair_of(a, b, **description), is_sharded(a.model)
     join = partial(_observed, sharded)
     with own_group(group, timeout) as own:

@@ -6,8 +6,10 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -106,3 +108,16 @@ def unsynced_aside(modules: Iterable[nn.Module]) -> Iterator[None]:
 def put_local(tensor: Any, local: Tensor) -> None:
     """FSDP2's first call may pad a parameter's local part anew."""
     tensor._local_tensor = local
+
+
+@contextmanager
+def watchdog_limit(group: Any, device: torch.device, limit: timedelta) -> Iterator[None]:
+    """NCCL ignores a collective's own timeout, and gives it the group's when it starts."""
+    backend = group._get_backend(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    before = backend.options._timeout
+    backend.options._timeout = limit
+    try:
+        yield
+    finally:
+        backend.options._timeout = before

@@ -65,7 +65,9 @@ class Accumulator:
         check_method(method)
         check_timeout(timeout)
         self._model, self._method, self._timeout = model, method, timeout
-        self._group = None if process_group is None else require_group(process_group, "Accumulator")
+        self._group = None
+        if process_group is not None:
+            self._group = require_group(process_group, "Accumulator", model)
         self._sums: dict[str, RunningSum] = {}
         # The fewest sparse dimensions among a parameter's gradients; a dense gradient has none.
         self._sparse_dims: dict[str, int] = {}

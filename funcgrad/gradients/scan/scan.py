@@ -99,7 +99,7 @@ def scan(
     check_timeout(timeout)
     if distributed is None:
         distributed = process_group is not None or (dist.is_available() and dist.is_initialized())
-    group = require_group(process_group, "scan") if distributed else None
+    group = require_group(process_group, "scan", model) if distributed else None
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
 
     def gather(value: Any) -> list[Any]:
