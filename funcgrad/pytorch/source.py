@@ -9,22 +9,24 @@ import sys
 import sysconfig
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 
+from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import (
     called_by_autograd_engine,
     next_sequence_number,
     running_node,
     sequence_number,
+    transform_level,
 )
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -145,10 +147,17 @@ class Place:
     call: int
     """How many times that module has been called, this call included."""
     line: str
+    kind: str = field(default="", compare=False)
+    """The module's class."""
 
     def __str__(self) -> str:
         inside = {None: "", "": "the model"}.get(self.module, f"module '{self.module}'")
         return " in ".join(filter(None, [self.line, inside]))
+
+    def of(self, what: str) -> str:
+        """`what`, followed by this place and its module's class."""
+        joint = " at " if self.line else " in "
+        return joint.join(filter(None, [what, str(self)])) + (self.kind and f" ({self.kind})")
 
 
 class Locator:
@@ -156,39 +165,62 @@ class Locator:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._running: list[tuple[str, int]] = []
+        self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self._running = [Place(None, 1, "")]
         self._calls: Counter[str] = Counter()
         self._ends: list[int] = []
         self._places: list[Place] = []
+        self.group_sizes: list[int] = []
+        """The length of the input at each call of the first module that the run calls."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, module in hookable_modules(self._model):
-                enter = partial(self._enter, name)
-                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+        """Around the whole of each module's call, so that its hooks count as part of it."""
+        self._names.update((module, name) for name, module in self._model.named_modules())
+        with module_calls(self._call):
             yield
 
-    def _enter(self, name: str, *_: Any) -> None:
+    def _call(self, module: nn.Module, arguments: Any, run: Callable[[], Any]) -> Any:
+        if module not in self._names and len(self._running) == 1:
+            self._adopt(module)
+        if module not in self._names:
+            return run()
+        name = self._names[module]
         self.mark()
         self._calls[name] += 1
-        self._running.append((name, self._calls[name]))
+        if name == next(iter(self._calls)) and running_node() is None and not transform_level():
+            self.group_sizes += [len(t) for t in tensors_in(arguments)[:1] if t.ndim]
+        self._running.append(Place(name, self._calls[name], "", type(module).__name__))
+        try:
+            return run()
+        finally:
+            self.mark()
+            self._running.pop()
 
-    def _leave(self, *_: Any) -> None:
-        self.mark()
-        del self._running[-1:]
+    def _adopt(self, other: nn.Module) -> None:
+        """Name the modules of a replica, or of a second model that the run uses."""
+        if next(other.parameters(), None) is None or self._model in other.modules():
+            return
+        prefix = "" if type(other) is type(self._model) else type(other).__name__
+        for name, module in other.named_modules(prefix=prefix):
+            self._names.setdefault(module, name)
 
     def here(self, line: str = "") -> Place:
-        module, call = self._running[-1] if self._running else (None, 1)
-        return Place(module, call, line or current_line())
+        inside = self._running[-1]
+        return Place(inside.module, inside.call, line or current_line(), inside.kind)
+
+    def running(self) -> Place:
+        """The place of the running op. In a backward pass, that of its forward op."""
+        node = running_node()
+        return self.here() if node is None or self._running[1:] else self.place_of(node)
 
     def mark(self) -> None:
         """Assign the nodes made since the last mark to the current place."""
         end = next_sequence_number()
         if not self._ends or end > self._ends[-1]:
             self._ends.append(end)
-            self._places.append(self.here(_applying_line()))
+            in_backward = running_node() is not None
+            self._places.append(self.running() if in_backward else self.here(_applying_line()))
 
     def mark_of(self, node: Node) -> int:
         return bisect.bisect_right(self._ends, sequence_number(node))
@@ -200,11 +232,27 @@ class Locator:
     def site(self, op: str) -> str:
         """An op that is running now. In a backward pass, its place is that of the forward op."""
         node = running_node()
-        if node is None or self._running:
+        if node is None or self._running[1:]:
             return f"{op} at {self.here()}"
         if hasattr(node, "variable"):
             return f"{op} into .grad, at {current_line()}"
         return f"{op} in {node.name()}, from {self.place_of(node)}"
+
+
+@contextmanager
+def module_calls(around: Callable[[nn.Module, Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Run every call of a module through `around(module, its arguments, run)`."""
+    base: Any = nn.Module
+    original = base._call_impl
+
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return around(self, (args, kwargs), lambda: original(self, *args, **kwargs))
+
+    base._call_impl = call
+    try:
+        yield
+    finally:
+        base._call_impl = original
 
 
 def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

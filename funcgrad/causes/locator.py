@@ -1,0 +1,224 @@
+"""Finds where two runs part, forward or backward, by their values alone.
+
+Two formulas for one result differ on the way, and meet again. So a difference only counts if
+nothing that agrees is computed from it later.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from funcgrad.causes.matching import Lookup, is_live
+from funcgrad.pytorch.source import Place
+from funcgrad.replay.observers.sampling import Use
+from funcgrad.replay.observers.values import GIVEN, Key, Site, Values
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where one run's values stop being found in the other."""
+
+    side: int
+    origin: Key
+    first: Key
+    """The first result that has a gradient. It is made from `origin`."""
+    harmless: bool = False
+    """Whether the gradient that flows back from it agrees, as it does from a micro-batch's mean."""
+
+
+@dataclass(frozen=True)
+class GradientParting:
+    """A tensor that is the same in both runs, and the first to get another gradient."""
+
+    side: int
+    tensor: Key
+    uses: tuple[Use, ...]
+    """Those that send a gradient which the other run does not have."""
+    hooked: bool
+    """Whether what arrives is not the sum of what the uses sent."""
+
+    @property
+    def place(self) -> Place:
+        places = [use.place for use in self.uses]
+        if len({place.module for place in places}) == 1:
+            return places[0]
+        paths = [(place.module or "").split(".") for place in places]
+        return Place(".".join(os.path.commonprefix(paths)) or None, 1, "")
+
+
+class Side:
+    """One run, seen against the other."""
+
+    def __init__(self, side: int, lookup: Lookup, losses_agree: bool) -> None:
+        self.side, self.lookup, self.sites = side, lookup, lookup.own.sites
+        self.order = {key: i for i, key in enumerate(self.sites)}
+        self._agreed = lookup.own.losses if losses_agree else set()
+
+    @cached_property
+    def _healed(self) -> set[Key]:
+        return self.ancestors(k for k in self.sites if k in self._agreed or self.lookup.proves(k))
+
+    def ancestors(self, keys: Iterable[Key]) -> set[Key]:
+        return _closure(keys, lambda key: self.sites[key].parents)
+
+    def live_parents(self, key: Key) -> list[Key]:
+        return [parent for parent in self.sites[key].parents if is_live(self.sites[parent])]
+
+    def forward(self) -> Parting | None:
+        harmless = None
+        for key in self._frontier():
+            parting = Parting(self.side, self.origin(key), key, self._is_harmless(key))
+            if not parting.harmless:
+                return parting
+            harmless = harmless or parting
+        return harmless
+
+    def _frontier(self) -> Iterator[Key]:
+        """The results that differ for good, and are made from none that does."""
+        spoilt: set[Key] = set()
+        followed = bool(self.lookup.own.arrivals)  # Gradients inside torch.func are not seen.
+        for key, site in self.sites.items():
+            if spoilt.intersection(site.parents):
+                spoilt.add(key)
+            elif (is_live(site) or not followed) and key not in self._healed:
+                if self.lookup.differs(key):
+                    spoilt.add(key)
+                    yield key
+
+    def _is_harmless(self, key: Key) -> bool:
+        site, parents = self.sites[key], self.live_parents(key)
+        if math.prod(site.shape) > 1:
+            return bool(parents) and all(self.lookup.gradient_agrees(p) for p in parents)
+        place = replace(site.place, call=1)
+        return all(
+            self.lookup.gradient_agrees(parent, use, scaled=True)
+            for parent in parents
+            for use in self.sites[parent].sample.grads
+            if use is not None and use.place == place
+        )
+
+    def origin(self, first: Key) -> Key:
+        """The earliest cause of a difference: a table, a mask, or the whole of a slice."""
+
+        def sources(key: Key) -> Iterator[Key]:
+            for parent in self.sites[key].parents:
+                if self.lookup.differs(parent):
+                    if self.sites[key].moves or parent not in self._healed:
+                        yield parent
+
+        return min(_closure([first], sources), key=self.order.__getitem__)
+
+    def misplaced(self, first: Key) -> Key | None:
+        """Where the inputs of an op got another order, or became other integers or masks."""
+
+        def unequal(key: Key) -> list[Key]:
+            return [parent for parent in self.sites[key].parents if not self.lookup.equals(parent)]
+
+        starts = [
+            key
+            for key in _closure(unequal(first), unequal)
+            if not unequal(key) and (key not in self._healed or self.live_parents(key))
+        ]
+        return min(starts, key=self.order.__getitem__, default=None)
+
+    def is_superset(self, parting: Parting, other: Side) -> bool:
+        """Whether this run has all of the other's values there, and more."""
+        partners = self.lookup.match(parting.origin).partners
+        larger = bool(partners) and (
+            self.sites[parting.origin].sample.count > other.sites[partners[0]].sample.count
+            or parting.origin != partners[0]
+        )
+        return larger and other.lookup.match(partners[0]).share == 1
+
+    def backward(self) -> GradientParting | None:
+        arrivals, agrees = self.lookup.own.arrivals, self.lookup.gradient_agrees
+        healed: set[Key] = set()
+        for key in self.sites:
+            if key in arrivals and (healed.intersection(self.live_parents(key)) or agrees(key)):
+                healed.add(key)
+        key = next((k for k in arrivals if k not in healed and agrees(k) is False), None)
+        if key is None:
+            return None
+        grads = self.sites[key].sample.grads
+        sent = {use: column.sketch for use, column in grads.items() if use is not None}
+        size = sum(map(np.linalg.norm, sent.values()))
+        error = np.linalg.norm(sum(sent.values()) - grads[None].sketch)
+        odd = tuple(use for use in sent if agrees(key, use) is False)
+        return GradientParting(self.side, key, odd, bool(sent and error > self.lookup.tolerance * size))
+
+    @cached_property
+    def uses(self) -> set[Use | None]:
+        return {use for site in self.sites.values() for use in site.sample.grads}
+
+
+class Comparison:
+    """`factor` is what B's gradients are, times A's, if nothing is wrong."""
+
+    def __init__(
+        self, a: Values, b: Values, tolerance: float, factor: float, losses_agree: bool
+    ) -> None:
+        self.sides = (
+            Side(0, Lookup(a, b, tolerance, 1 / factor), losses_agree),
+            Side(1, Lookup(b, a, tolerance, factor), losses_agree),
+        )
+
+    def site(self, parting: Parting) -> Site:
+        return self.sides[parting.side].sites[parting.origin]
+
+    @cached_property
+    def forward(self) -> list[Parting]:
+        """Each run's parting, if it has one. The one that says most comes first."""
+        found = [parting for side in (1, 0) if (parting := self.sides[side].forward())]
+        found = [parting for parting in found if not parting.harmless] or found
+        if len(found) < 2:
+            return found
+        b, a = found
+        if _is_same_call(self.site(a), self.site(b)):
+            b, a = (
+                replace(p, origin=self.sides[p.side].misplaced(p.origin) or p.origin) for p in found
+            )
+        if self.is_superset(a) != self.is_superset(b):
+            return [a, b] if self.is_superset(b) else [b, a]
+        return [a, b] if self._precedes(a, b) else [b, a]
+
+    def is_superset(self, parting: Parting) -> bool:
+        return self.sides[parting.side].is_superset(parting, self.sides[1 - parting.side])
+
+    def _precedes(self, a: Parting, b: Parting) -> bool:
+        """By the run in which both sites occur. A given tensor is no place to look."""
+        if GIVEN in (a.origin.op, b.origin.op):
+            return b.origin.op == GIVEN != a.origin.op
+        for side in self.sides:
+            if a.origin in side.order and b.origin in side.order:
+                return side.order[a.origin] < side.order[b.origin]
+        return a.origin != a.first and b.origin == b.first
+
+    @cached_property
+    def backward(self) -> GradientParting | None:
+        def telling(parting: GradientParting) -> tuple[bool, ...]:
+            others = self.sides[1 - parting.side].uses
+            own_code = any(use not in others for use in parting.uses)
+            return parting.hooked and not parting.uses, own_code, bool(parting.uses)
+
+        found = [parting for side in (1, 0) if (parting := self.sides[side].backward())]
+        return max(found, key=telling, default=None)
+
+
+def _is_same_call(a: Site, b: Site) -> bool:
+    return (a.op, a.shape, a.calls, a.arguments) == (b.op, b.shape, b.calls, b.arguments)
+
+
+def _closure(keys: Iterable[Key], step: Callable[[Key], Iterable[Key]]) -> set[Key]:
+    found = set(keys)
+    stack = list(found)
+    while stack:
+        new = set(step(stack.pop())) - found
+        found |= new
+        stack += new
+    return found

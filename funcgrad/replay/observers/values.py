@@ -1,0 +1,272 @@
+"""Observes what each op of a run computes, and the gradient that each use of it sends back.
+
+An op that runs again after a backward pass joins the same site, so micro-batches cost no memory.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from funcgrad.pytorch.graph import nodes_of
+from funcgrad.pytorch.private import (
+    argument_names,
+    backward_calls,
+    is_zero_tensor,
+    local_tensor,
+    outside_transforms,
+    running_node,
+    transform_level,
+    unobserved,
+)
+from funcgrad.pytorch.source import Place
+from funcgrad.replay.mode import Op, Proceed, tensors_of
+from funcgrad.replay.observers.sampling import Sample, Tap, Use, merged
+from funcgrad.replay.scene import Scene
+
+GIVEN = "a given tensor"
+_MOVES = {
+    *("clone", "_to_copy", "copy_", "_unsafe_view", "cat", "stack", "index", "index_select"),
+    *("gather", "embedding", "roll", "flip", "repeat", "constant_pad_nd", "masked_select"),
+    *("unsafe_split", "unsafe_split_with_sizes", GIVEN),
+}
+_UNREAD = ("empty", "_like", "new_", "_foreach", "_fused_adam")
+"""Ops whose results do not depend on their inputs' values, and the optimizers'."""
+
+
+class Key(NamedTuple):
+    """Equal for the same code in two runs."""
+
+    op: str
+    module: str | None
+    line: str
+    occurrence: int
+
+
+@dataclass
+class Site:
+    op: str
+    place: Place
+    shape: tuple[int, ...]
+    """Like `parents` and `arguments`, of the first call."""
+    parents: tuple[Key, ...]
+    weights: tuple[str, ...]
+    """The parameters that it reads."""
+    arguments: dict[str, Any]
+    moves: bool
+    """Whether it only selects or arranges the values of its parents."""
+    sample: Sample
+    calls: int = 1
+
+    def __str__(self) -> str:
+        return self.place.of(self.op.removeprefix("native_").strip("_").removesuffix("_forward"))
+
+
+@dataclass
+class Values:
+    sites: dict[Key, Site] = field(default_factory=dict)
+    """In the order in which they first ran."""
+    arrivals: dict[Key, None] = field(default_factory=dict)
+    """In the order in which their gradients were first complete."""
+    losses: set[Key] = field(default_factory=set)
+
+
+def joined(logs: Sequence[Values]) -> Values:
+    """Of ranks whose gradients are averaged."""
+    whole = Values()
+    for key in dict.fromkeys(key for log in logs for key in log.sites):
+        own = [log.sites[key] for log in logs if key in log.sites]
+        sample = merged([site.sample for site in own], 1 / len(logs))
+        whole.sites[key] = replace(own[0], sample=sample, calls=sum(site.calls for site in own))
+    for log in logs:
+        whole.arrivals |= log.arrivals
+        whole.losses |= log.losses
+    return whole
+
+
+@dataclass
+class _Call:
+    key: Key
+    tap: Tap
+    time: int
+    in_graph: bool = False
+
+
+@dataclass
+class _Memory:
+    """What is known of one storage."""
+
+    weight: str | None = None
+    writer: _Call | None = None
+    views: dict[Any, _Call] = field(default_factory=dict)
+
+
+class ValueLog:
+    def __init__(self, scene: Scene) -> None:
+        self.log, self.paused = Values(), False
+        self._scene, self._locator = scene, scene.locator
+        self._memory: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
+        self._occurrences: Counter[Key] = Counter()
+        self._unmerged: dict[Key, Sample] = {}
+        """Each site's last call, which may yet get gradients."""
+        self._time, self._received, self._name = 0, 0, object()
+        for name, parameter in scene.model.named_parameters():
+            if _is_plain(local_tensor(parameter)):
+                self._of(local_tensor(parameter)).weight = name
+
+    @contextmanager
+    def following(self) -> Iterator[Values]:
+        self._scene.mode.add(self._hook)
+        with backward_calls(self._backward):
+            yield self.log
+        for key in list(self._unmerged):
+            self._merge(key)
+
+    def _hook(self, op: Op, proceed: Proceed) -> Any:
+        # A backward pass is seen by its gradients, unless it recomputes or will be differentiated.
+        in_backward = running_node() is not None and not torch.is_grad_enabled()
+        if self.paused or in_backward or any(word in op.name for word in _UNREAD):
+            return proceed(op)
+        self._locator.mark()
+        place, inputs = self._locator.running(), list(filter(_is_plain, op.tensors))
+        weights = tuple(w for t in inputs if (w := self._weight(t)) is not None)
+        if weights and (op.is_view or op.written):
+            if op.is_view or any(self._weight(t) is not None for t in op.written if _is_plain(t)):
+                return proceed(op)
+        with outside_transforms():
+            parents = [c.key for t in inputs for c in self._sources(t, place)]
+        result = proceed(op)
+        moves = op.is_view or op.name in _MOVES
+        named = {**dict(zip(argument_names(op.func), op.args, strict=False)), **op.kwargs}
+        arguments = {k: v for k, v in named.items() if isinstance(v, (int, float, str))}
+        with outside_transforms():
+            for out in filter(_is_plain, tensors_of(result) or op.written):
+                call = self._add(op.name, place, out, parents, weights, arguments, moves)
+                if not op.is_view:
+                    self._memory[out.untyped_storage()] = _Memory(writer=call)
+                self._of(out).views[_layout(out)] = call
+        return result
+
+    def _of(self, tensor: Tensor) -> _Memory:
+        return self._memory.setdefault(tensor.untyped_storage(), _Memory())
+
+    def _weight(self, tensor: Tensor) -> str | None:
+        memory = self._of(tensor)
+        if memory.weight is None and isinstance(tensor, nn.Parameter):
+            memory.weight = ""
+        return memory.weight
+
+    def _sources(self, tensor: Tensor, place: Place) -> list[_Call]:
+        """The call that made a tensor, which from now on gets its gradient, and any later write."""
+        memory, node = self._of(tensor), tensor.grad_fn
+        if memory.weight is not None:
+            return []
+        slot = self._name, tensor.output_nr
+        call = None if node is None else node.metadata.get(slot)
+        if call is None:
+            call = memory.views.get(_layout(tensor))
+            if call is None or (node is not None and call.in_graph):
+                before = [c.key for c in [call or memory.writer] if c]
+                name = GIVEN if node is None or not before else node.name().split("Backward")[0]
+                made = place if node is None else self._locator.place_of(node)
+                call = self._add(name, made, tensor, before, (), {}, True)
+                memory.views[_layout(tensor)] = call
+            if node is not None:
+                node.metadata[slot], call.in_graph = call, True
+        overwritten = memory.writer is not None and memory.writer.time > call.time
+        return [call, memory.writer] if overwritten and memory.writer else [call]
+
+    def _add(
+        self,
+        op: str,
+        place: Place,
+        tensor: Tensor,
+        parents: Sequence[Key],
+        weights: tuple[str, ...],
+        arguments: dict[str, Any],
+        moves: bool,
+    ) -> _Call:
+        code = Key(op, place.module, place.line, 0)
+        key = code._replace(occurrence=self._occurrences[code])
+        self._occurrences[code] += 1
+        tap = Tap(self._scene.exact(tensor))
+        if key in self.log.sites:
+            self._merge(key)
+            self._unmerged[key] = tap.sample
+        else:
+            shape = tuple(tensor.shape)
+            site = Site(op, place, shape, tuple(parents), weights, arguments, moves, tap.sample)
+            self.log.sites[key] = site
+        self._time += 1
+        return _Call(key, tap, self._time)
+
+    def _merge(self, key: Key) -> None:
+        if key in self._unmerged:
+            site = self.log.sites[key]
+            site.sample = merged([site.sample, self._unmerged.pop(key)])
+            site.calls += 1
+
+    def _backward(self, roots: Any, _: bool, run: Callable[[], Any]) -> Any:
+        if self.paused or transform_level():
+            return run()
+        outermost, tensors = running_node() is None, tensors_of(roots)
+        with ExitStack() as hooks:
+            with unobserved():
+                calls = [self._sources(t, self._locator.here())[:1] for t in tensors if _is_plain(t)]
+            for node in nodes_of(*tensors):
+                edges = [self._call_at(*edge) for edge in node.next_functions]
+                if any(edges):
+                    use = Use(node.name(), replace(self._locator.place_of(node), call=1))
+                    hooks.enter_context(node.register_hook(partial(self._sent, use, edges)))
+                hooks.enter_context(node.register_prehook(partial(self._arrived, node)))
+            before = self._received
+            result = run()
+        # A pass that builds a graph is a step of the forward pass.
+        if outermost and self._received > before:
+            self.log.losses.update(call.key for own in calls for call in own)
+            self._occurrences.clear()
+        return result
+
+    def _call_at(self, node: Any, output: int) -> _Call | None:
+        if node is None:
+            return None
+        leaf = getattr(node, "variable", None)
+        if leaf is not None:
+            with unobserved():
+                return self._of(leaf).views.get(_layout(leaf)) if _is_plain(leaf) else None
+        call: _Call | None = node.metadata.get((self._name, output))
+        return call
+
+    def _arrived(self, node: Node, grads: Sequence[Tensor | None]) -> None:
+        self._sent(None, [self._call_at(node, i) for i in range(len(grads))], grads)
+
+    def _sent(self, use: Use | None, calls: Sequence[_Call | None], grads: Any, *_: Any) -> None:
+        if torch.is_grad_enabled():
+            return
+        with unobserved():
+            for call, grad in zip(calls, grads, strict=False):
+                if call is not None and grad is not None and _is_plain(grad):
+                    call.tap.receive(use, self._scene.exact(grad))
+                    self._received += 1
+                    if use is None:
+                        self.log.arrivals.setdefault(call.key)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_zero_tensor(tensor)
+    return not special and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
