@@ -2,147 +2,122 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
 
-import torch
+import numpy as np
 
-from funcgrad.causes.forward import first_difference
-from funcgrad.causes.influence import change_of_others, influence_of, influences_differ, spreads
+from funcgrad.causes.forward import place_of
+from funcgrad.causes.locator import Comparison, Parting
+from funcgrad.causes.matching import Lookup, common
 from funcgrad.causes.remainder import Remainder
-from funcgrad.replay.observers.activations import Activations
+from funcgrad.causes.weighting import shared_curve
+from funcgrad.replay.observers.sampling import Sample
+from funcgrad.replay.observers.values import Key
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.request import Intervention
-from funcgrad.runs.run import SIDES, Unavailable
+from funcgrad.runs.run import Unavailable
 
 _RUNNING = Intervention("running_statistics")
 
 
-class _Experiment:
-    """Changes sample 0, and watches the others in one route."""
-
-    def __init__(self, rest: Remainder, side: int, sizes: list[list[int]]) -> None:
-        self._rest, self._tolerance = rest, rest.tolerance
-        self._side, self._group = side, sizes[side][0]
-        self._resized = set(sizes[0]) != set(sizes[1])
-
-    def _run(self, *changes: Intervention, other: bool = False) -> Activations:
-        side = 1 - self._side if other else self._side
-        run = self._rest.rerun(side, *changes, observers=("activations",))
-        seen: Activations = run.observed["activations"]
-        return seen
-
-    @cached_property
-    def _before(self) -> Activations:
-        return self._run()
-
-    @cached_property
-    def _other(self) -> Activations:
-        return self._run(other=True)
-
-    def where(self) -> str:
-        """The first module that joins the samples, or the loss, or an empty string."""
-        for donor in self._donors():
-            with suppress(Unavailable):
-                if place := self._in_a_module(donor) or self._in_the_loss(donor):
-                    return place
-        return ""
-
-    def _donors(self) -> Iterator[int]:
-        n = self._rest.pair.samples or 0
-        yield from range(n - 1, 0, -max(1, n // 5))  # Some may be too like sample 0 to tell.
-        yield 0  # Only an outlier moves a maximum over the batch.
-
-    def _in_a_module(self, donor: int) -> str:
-        before, after = self._before, self._run(_first_sample(donor, same_labels=False))
-        spread = partial(spreads, n=self._group, tolerance=self._tolerance)
-        for label, output in before.outputs.items():
-            if spread(output, after.outputs.get(label)):
-                earlier = spread(before.inputs.get(label), after.inputs.get(label))
-                if not (self._resized or self._parts_over_groups(label, earlier)):
-                    break
-                return f"the code just before {label}" if earlier else label
-        return ""
-
-    def _parts_over_groups(self, label: str, earlier: bool) -> bool:
-        """Whether groups of equal size hold other samples, and the routes first part at `label`."""
-        if first_difference(self._rest) != (f"the input of {label}" if earlier else label):
-            return False
-        a, b = (trace.modules.returned[label].shapes for trace in self._rest.traces)
-        first = (next(iter(run.inputs.values())) for run in (self._before, self._other))
-        return a != b or not torch.equal(*first)
-
-    def _in_the_loss(self, donor: int) -> str:
-        batch = _first_sample(donor, same_labels=True)
-        after = self._run(batch)
-        for label in reversed(self._before.outputs):
-            if change_of_others(self._before, after, label, self._group)[1] > 100 * self._tolerance:
-                return "the loss" if self._regrouped(label, batch, after) else ""
-        return ""
-
-    def _regrouped(self, label: str, batch: Intervention, after: Activations) -> bool:
-        """Whether the other route joins sample 0 to other samples than this one does."""
-        mine = influence_of(self._before, after, label, self._tolerance)
-        theirs = influence_of(self._other, self._run(batch, other=True), label, self._tolerance)
-        if mine is None or theirs is None:
-            return self._resized
-        if not (self._resized or theirs.reached.any()):
-            return False  # It has another loss, which joins no samples.
-        differently = influences_differ(mine, theirs, self._tolerance)
-        return self._resized if differently is None else differently
-
-    def bends_the_mean(self) -> bool:
-        """Whether the loss is a curved function of a mean over samples, such as a square root.
-
-        Sample 0 then rescales the others' gradients, as it does through a count. But only here does
-        the factor depend on the weights.
-        """
-        if not self._resized:
-            return False
-        batch = _first_sample(next(self._donors()), same_labels=True)
-        after = self._run(batch)
-        for label in reversed(self._before.grads):
-            factor, _ = change_of_others(self._before, after, label, self._group)
-            if abs(factor - 1) > 100 * self._tolerance:
-                moved = Intervention("other_weights")
-                runs = [self._run(moved), self._run(batch, moved)]
-                again, _ = change_of_others(runs[0], runs[1], label, self._group)
-                bends = abs(again - factor) > 100 * self._tolerance
-                return bends and self._regrouped(label, batch, after)
-        return False
+def regrouped_at(compared: Comparison) -> Parting | None:
+    """Where the same code, given the same values in other groups, computes other results."""
+    for parting in compared.forward:
+        side = compared.sides[parting.side]
+        inputs = side.live_parents(parting.origin)
+        if compared.is_superset(parting) and (not inputs or any(map(side.lookup.differs, inputs))):
+            return None  # One route has other samples, or padding.
+    for parting in compared.forward:
+        side, other = compared.sides[parting.side], compared.sides[1 - parting.side]
+        site, twin = side.sites[parting.first], other.sites.get(parting.first)
+        if (
+            parting.harmless
+            or twin is None
+            or _settings(site.arguments) != _settings(twin.arguments)
+        ):
+            continue
+        inputs = side.live_parents(parting.first) or [
+            k for k in site.parents if len(side.sites[k].sample.values)
+        ]
+        alike = all(
+            any(
+                other.sites[k].shape == side.sites[key].shape
+                and other.sites[k].calls == side.sites[key].calls
+                for k in side.lookup.equals(key)
+            )
+            for key in inputs
+        )
+        if not alike or site.calls != twin.calls:
+            return parting
+    return None
 
 
-def _experiments(rest: Remainder) -> list[_Experiment]:
-    """On the route with the larger first group, or on both: sample 0 may be in only one's."""
-    sizes = [trace.modules.group_sizes or [0] for trace in rest.traces]
-    largest = max(sizes[0][0], sizes[1][0])
-    if rest.losses_agree or min(largest, rest.pair.samples or 0) < 2:
-        return []
-    return [_Experiment(rest, side, sizes) for side in SIDES if sizes[side][0] == largest]
+def _settings(arguments: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in arguments.items() if name != "is_causal"}
 
 
-def _first_sample(donor: int, same_labels: bool) -> Intervention:
-    return Intervention("first_sample", (donor, same_labels))
+def _changed(lookup: Lookup, key: Key) -> float:
+    return 1 - (1.0 if lookup.match(key).share is None else lookup.match(key).share or 0.0)
 
 
-def curved_mean(rest: Remainder) -> Remainder | None:
-    """Coupling that looks like wrong weights, but that no fixed weights would cure."""
-    if not any(experiment.bends_the_mean() for experiment in _experiments(rest)):
-        return None
-    return rest.located(Finding("sample_coupling", "the loss", ("curved mean",))).given_up()
+def _disturbed(before: Sample, after: Sample, tolerance: float) -> float:
+    """The share of the unchanged values whose gradient changed, by more than a common factor."""
+    here, there = common(before, after, tolerance)
+    if None not in before.grads or None not in after.grads:
+        return 0.0
+    a, b = before.grads[None].by_value[here], after.grads[None].by_value[there]
+    ratios = b[a != 0] / a[a != 0]
+    if len(ratios) < 2:
+        return 0.0
+    return float(np.mean(np.abs(ratios - np.median(ratios)) > 1000 * tolerance))
+
+
+def _spreads(rest: Remainder, side: int, key: Key) -> bool:
+    """Changes sample 0, and watches the others at one site."""
+    own, samples = rest.compared.sides[side], rest.pair.samples or 0
+    tolerance, inputs = own.lookup.tolerance, own.live_parents(key)
+    # Only an outlier moves a maximum. Tokens have none, and another sample takes their place.
+    for donor in (0, samples - 1):
+        with suppress(Unavailable):
+            change = Intervention("first_sample", (donor, True))
+            after = rest.rerun(side, change, observers=("terms",)).observed["terms"].values
+            lookup = Lookup(own.lookup.own, after, tolerance)
+            if not inputs:
+                return _changed(lookup, key) > 2.5 / samples
+            before = max(_changed(lookup, parent) for parent in inputs)
+            pairs = [
+                (own.sites[k].sample, after.sites[k].sample) for k in inputs if k in after.sites
+            ]
+            disturbed = max((_disturbed(*pair, tolerance) for pair in pairs), default=0.0)
+            # A donor's values now occur twice, and so get other gradients.
+            others = disturbed > (min(0.5, 2 * before + 0.1) if donor else 0.02)
+            return others and (_changed(lookup, key) > 1.25 * before or key.module is None)
+    return False
 
 
 def sample_coupling(rest: Remainder) -> Remainder:
-    where = next(filter(None, (experiment.where() for experiment in _experiments(rest))), "")
-    if not where:
-        return curved_mean(rest) or rest
+    if (rest.pair.samples or 0) < 2 or (parting := regrouped_at(rest.compared)) is None:
+        return rest
+    where, site = place_of(rest.compared, parting), rest.compared.site(parting)
+    if math.prod(site.shape) == 1 and (curve := shared_curve(rest)):
+        return rest.located(
+            Finding("sample_coupling", f"the loss: {curve}", ("curved mean",))
+        ).given_up()
+    rows = [sum(trace.group_sizes) for trace in rest.traces]
+    largest = [max(trace.group_sizes, default=0) for trace in rest.traces]
+    sides = sorted((1, 0), key=lambda side: (rows[side], -largest[side]))
+    side = next((side for side in sides if _spreads(rest, side, parting.first)), None)
+    if side is None:
+        return rest
     # Samples that are alone may leave a weight without a gradient, so that is asked again.
     kept = tuple(f for f in rest.findings if f.code != "missing_gradient")
     rest = replace(rest, findings=kept, names=tuple(rest.grads[0]))
-    finding = Finding("sample_coupling", where, ("coupled",), {"place": where})
-    if "BatchNorm" not in where or _RUNNING in rest.pair.interventions:
-        return rest.located(finding).given_up()
-    after = rest.under(_RUNNING)
-    return after.removed(replace(finding, claims=("coupled", "batch statistics", after.outcome)))
+    facts = {**rest.roles(side), "site": str(site), "place": site.place}
+    packed = 0 < rows[side] < min(rows[1 - side], rest.pair.samples or 0)
+    finding = Finding("sample_coupling", where, ("packed" if packed else "coupled",), facts)
+    if "batch_norm" in site.op and _RUNNING not in rest.pair.interventions:
+        finding = replace(finding, claims=("coupled", "batch statistics"))
+        return rest.under(_RUNNING).confirming(finding, "With its running statistics")
+    return rest.located(finding).given_up()

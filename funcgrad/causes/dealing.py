@@ -8,14 +8,17 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from funcgrad.causes.forward import first_difference
+from funcgrad.causes.coupling import regrouped_at
+from funcgrad.causes.forward import place_of
+from funcgrad.causes.locator import Comparison
+from funcgrad.causes.matching import is_live
 from funcgrad.causes.remainder import Remainder, scaled
+from funcgrad.causes.scale import counts_of
 from funcgrad.causes.weighting import fit
-from funcgrad.replay.observers.backward_log import Pass
-from funcgrad.replay.observers.trace import Trace, mix
+from funcgrad.replay.observers.passes import Pass, mix
+from funcgrad.replay.observers.trace import Trace
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.measure import Sketches
 from funcgrad.runs.run import SIDES
@@ -40,8 +43,7 @@ class Mean(NamedTuple):
 def _counts(trace: Trace) -> dict[Count, list[float]]:
     """Each with one value for each backward pass."""
     found, passes = {}, len(trace.passes)
-    every = {**trace.ops.counts, ("samples", ""): list(trace.modules.group_sizes)}
-    for (what, line), values in every.items():
+    for (what, line), values in counts_of(trace).items():
         turns = len(values) // passes if passes and not len(values) % passes else 0
         found |= {Count(what, line, turn): values[turn::turns] for turn in range(turns)}
     return found
@@ -100,8 +102,7 @@ def uneven_means(rest: Remainder) -> Remainder:
         claims = ("uneven means", *["mean term"] * bool(best.term))
         finding = Finding("weighting", facts["line"], claims, facts, after.gap(*after.grads))
         if not after.open:
-            last = replace(finding, claims=(*claims, "counts close it"))
-            return after.located(*steps, last)
+            return after.located(*steps).confirming(finding, "Weighted by those counts")
         steps.append(finding)
         guesses = [g for g in guesses if g.term and best.term and g.term != best.term]
     return rest
@@ -181,19 +182,21 @@ def _follow_the_losses(weights: Sequence[float], losses: Sequence[float | None])
 
 def regrouped(rest: Remainder) -> Remainder:
     """The same samples give another loss in other company."""
-    where = first_difference(rest)
-    claims = ["depends on its batch"]
-    shapes = [sorted(s for m in t.modules.called.values() for s in m.shapes) for t in rest.traces]
-    groups = [trace.modules.group_sizes for trace in rest.traces]
-    if "BatchNorm" in where and "the input of" not in where:
-        if not rest.pair.dealt and groups[0] == groups[1]:
-            return rest
+    compared, claims = rest.compared, ["depends on its batch"]
+    partings = [parting for parting in compared.forward if not parting.harmless]
+    parting = next(iter(partings), None) if rest.pair.dealt else regrouped_at(compared)
+    if parting is not None and "batch_norm" in parting.origin.op:
         claims.append("batch statistics")
-    elif not rest.pair.dealt or _are_equal(_losses(rest), rest.tolerance):
+    elif not rest.pair.dealt or (parting is None and _are_equal(_losses(rest), rest.tolerance)):
         return rest
-    elif shapes[0] != shapes[1]:  # Sums over padded activations cannot be compared.
-        where = "the model or its loss"
+    elif parting is not None and _padded_otherwise(compared):
         claims.append("other padding")
-    where = where.replace("the input of", "the code just before") or "the loss"
+    where = place_of(compared, parting) if parting else "the loss"
     finding = Finding("sample_coupling", where, tuple(claims), {"place": where})
     return rest.located(finding).given_up()
+
+
+def _padded_otherwise(compared: Comparison) -> bool:
+    """The same samples, and yet another number of entries where the model begins."""
+    a, b = (next(filter(is_live, side.sites.values()), None) for side in compared.sides)
+    return a is not None and b is not None and a.sample.count != b.sample.count

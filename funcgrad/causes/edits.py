@@ -6,10 +6,47 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from funcgrad.causes.remainder import Remainder
-from funcgrad.causes.scale import scale_finding, what_it_equals
+from funcgrad.causes.scale import what_it_equals
 from funcgrad.causes.weighting import fit, weighting
 from funcgrad.report.tables import listing
 from funcgrad.runs.finding import Finding
+from funcgrad.runs.request import Intervention
+
+_UNCLIPPED = Intervention("without_clipping")
+
+
+def clipping(rest: Remainder) -> Remainder:
+    clips = {side: finding for side in (1, 0) if (finding := _clip(rest, side))}
+    if not clips or _UNCLIPPED in rest.pair.interventions:
+        return rest
+    after = rest.under(_UNCLIPPED)
+    moved = [clips[side] for side in rest.moved(after) if side in clips]
+    misplaced = [finding for finding in moved if finding.claims != ("clips",)]
+    if not moved or (after.open and len(clips) == 2 and not misplaced):
+        return after  # Both clip at the end, which only blurs the real cause.
+    finding = (misplaced or moved)[0]
+    if len(clips) == 2 and not misplaced:
+        finding = replace(finding, claims=("clip differently",))
+    return after.confirming(finding, "Without clipping")
+
+
+def _clip(rest: Remainder, side: int) -> Finding | None:
+    log = rest.traces[side].backward
+    first = next((i for i, edit in enumerate(log.edits) if "clip_grad" in edit.function), None)
+    if first is None:
+        return None
+    edit, claim = log.edits[first], "clips"
+    facts = {**rest.roles(side), "function": edit.function}
+    later = next(
+        (e for e in log.edits[first:] if "clip_grad" not in e.function and e.scale != 1), None
+    )
+    if edit.passes_before < len(log.passes):
+        claim = "clips midway"
+    elif later is not None and later.scale is not None:
+        claim, facts["scale"] = "clips scaled", later.scale
+    elif later is not None and "zero_grad" not in later.function and "step" not in later.function:
+        claim, facts["line"] = "clips before an edit", later.line
+    return Finding("grad_edited", f"{edit.function} at {edit.line}", (claim,), facts)
 
 
 def grad_edited(rest: Remainder) -> Remainder:
@@ -23,28 +60,21 @@ def grad_edited(rest: Remainder) -> Remainder:
     # A plain rescaling is how many correct routes take a mean, so it is only blamed above.
     uneven = {s: after for s, after in without.items() if any(rest.factors[i] is None for i in s)}
     for sides, after in uneven.items():
-        if after.factor(after.grads[0], after.grads[1]) is not None:
-            # The factor that is left may be a mean that the route takes by another edit.
-            lines = {e.line for side in sides for e in rest.traces[side].backward.edits}
+        if (c := after.factor(after.grads[0], after.grads[1])) is not None:
+            # The factor that is left may be a mean or a loss scale that another edit takes out.
+            lines = {edit.line for side in sides for edit in rest.traces[side].backward.edits}
             if len(lines) > len(sides):
-                after = after.with_side(1, grads=after.grads[0])
+                after = after.with_side(1, grads={k: g / c for k, g in after.grads[1].items()})
             return _blame(rest, sides, after)
     before = rest.gap(*rest.grads)
     for sides, after in reversed(uneven.items()):
-        midway = any(_clips(rest, side, midway=True) for side in sides)
+        clips = [_clip(rest, side) for side in sides]
+        midway = any(clip and clip.claims == ("clips midway",) for clip in clips)
         if midway or after.gap(*after.grads) < before / 2 or weighting(after) is not after:
             return _blame(rest, sides, after)
-    if (1, 0) in without and _clips(rest, 0) and _clips(rest, 1):
-        return without[1, 0]  # Both clip, which only blurs the real cause.
+    if (1, 0) in without and _clip(rest, 0) and _clip(rest, 1):
+        return without[1, 0]
     return rest
-
-
-def _clips(rest: Remainder, side: int, midway: bool = False) -> bool:
-    log = rest.traces[side].backward
-    return any(
-        "clip" in e.function and (not midway or e.passes_before < len(log.passes))
-        for e in log.edits
-    )
 
 
 def _unedited(rest: Remainder, sides: Sequence[int]) -> Remainder:
@@ -58,33 +88,30 @@ def _unedited(rest: Remainder, sides: Sequence[int]) -> Remainder:
 def _blame(rest: Remainder, sides: Sequence[int], after: Remainder) -> Remainder:
     # Where both routes edit, the one that does more than rescale is at fault.
     side = next((s for s in sides if rest.factors[s] is None), sides[0])
-    finding = _describe(rest, side)
-    findings = [replace(finding, claims=(*finding.claims, after.outcome))]
-    c = rest.factor(rest.grads[0], rest.grads[1])
-    if c is not None and not after.open:
-        # Dividing `.grad` by the wrong count is a matter of scale. Clipping it is not.
-        findings.insert(0 if what_it_equals(rest, c) else 1, scale_finding(rest, c))
-    return after.removed(*findings)
+    clip = None if _UNCLIPPED in rest.pair.interventions else _clip(rest, side)
+    how = "Without that" if len(sides) == 1 else "Without the edits of both routes"
+    return after.confirming(clip or _describe(rest, side), how)
 
 
 def _describe(rest: Remainder, side: int) -> Finding:
     trace, final = rest.traces[side], rest.finals[side]
-    edits, count = trace.backward.edits, len(trace.passes)
+    edits = [edit for edit in trace.backward.edits if "clip_grad" not in edit.function]
+    count, code = len(trace.passes), "grad_edited"
     assert trace.delivered is not None
     changed = rest.apart(trace.delivered, final)
     weights = fit(rest, trace.passes, final) if count > 1 else None
     whole = [round(w) for w in weights or [] if abs(w - round(w)) < 1e-4]
     facts = {**rest.roles(side), "count": count, "times": whole, "kept": sum(whole)}
-    edit = edits[-1] if edits else None
-    if _clips(rest, side):
-        edit = next(e for e in edits if "clip" in e.function)
-        claim = "clips midway" if _clips(rest, side, midway=True) else "clips"
-        facts["function"] = edit.function
-    elif len(whole) == count and max(whole) > 1:
-        claim = "not cleared"
+    # What clears .grad after the step is needed, and made none of the gradient.
+    edit = next((e for e in reversed(edits) if e.function not in ("zero_grad", "step")), None)
+    if len(whole) == count and len(set(whole)) > 1 and max(whole) > 1:
+        claims = ["not cleared"]
     elif len(whole) == count and 0 in whole:
-        claim, edit = "cleared", next((e for e in edits if e.passes_before < count), edit)
+        claims, edit = ["cleared"], next((e for e in edits if e.passes_before < count), edit)
     else:
-        facts |= {"factor": rest.factor(trace.delivered, final, changed), "names": changed}
-        claim = "edits" if facts["factor"] is None else "rescales"
-    return Finding("grad_edited", edit.line if edit else listing(changed), (claim,), facts)
+        c = rest.factor(trace.delivered, final, changed)
+        facts |= {"factor": c, "names": changed, "equals": c and what_it_equals(rest, c)}
+        claims = ["edits"] if c is None else ["rescales", *["equals"] * bool(facts["equals"])]
+        if facts["equals"] and len(changed) == len(rest.names):
+            code = "scale"  # It divides by a count that is not called for.
+    return Finding(code, edit.line if edit else listing(changed), tuple(claims), facts)

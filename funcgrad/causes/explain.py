@@ -8,41 +8,76 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from funcgrad.causes.backward import detached, located_backward, wrong_derivatives
+from funcgrad.causes.backward import (
+    changed_activations,
+    detached,
+    located_backward,
+    wrong_derivatives,
+)
 from funcgrad.causes.compiled import compiled
-from funcgrad.causes.coupling import curved_mean, sample_coupling
+from funcgrad.causes.coupling import sample_coupling
 from funcgrad.causes.dealing import regrouped, uneven_means, uneven_weights
-from funcgrad.causes.edits import grad_edited
-from funcgrad.causes.forward import located_forward
+from funcgrad.causes.edits import clipping, grad_edited
+from funcgrad.causes.forward import attached_loss, different_losses, located_forward
+from funcgrad.causes.hooks import hooks
 from funcgrad.causes.missing import missing_gradient
 from funcgrad.causes.nonfinite import nonfinite_op
 from funcgrad.causes.precision import ill_conditioned, swamping, underflow
 from funcgrad.causes.randomness import python_randomness, randomness
 from funcgrad.causes.remainder import Remainder, Search
-from funcgrad.causes.scale import common_factor, local_factor, loss_factor
+from funcgrad.causes.scale import common_factor, factor_facts, local_factor, loss_factor
+from funcgrad.causes.sharing import shared_parameter
+from funcgrad.causes.ties import tie
 from funcgrad.causes.weighting import diluted, partial_weighting, term_weighting, weighting
 from funcgrad.judge.hearing import Judgement
 from funcgrad.report.fields import Verdict
 from funcgrad.runs.finding import Finding
-from funcgrad.runs.run import SIDES
+from funcgrad.runs.run import SIDES, Unavailable
 
 _log = logging.getLogger("funcgrad")
-_LINEAR = (grad_edited, diluted, common_factor, weighting, term_weighting, uneven_means)
+
+
+def _factor(rest: Remainder) -> Remainder:
+    """Under equal losses a common factor arises in the backward pass, and is sought there."""
+    c = rest.factor(*rest.grads) if rest.losses_agree else None
+    if c is None:
+        return common_factor(rest)
+    for search in (detached, wrong_derivatives, located_backward):
+        with _optional():
+            after = search(rest)
+            if after is not rest and "place" in (why := after.findings[-1]).facts:
+                claims, facts = factor_facts(rest, c, list(rest.names))
+                claims += [claim for claim in why.claims if claim != "these differ"]
+                facts |= why.facts
+                finding = replace(why, code="scale", claims=tuple(claims), facts=facts)
+                return replace(after, findings=(*rest.findings, finding))
+    return common_factor(rest)
+
+
+def _counted_factor(rest: Remainder) -> Remainder:
+    """Under equal losses, the place in the backward pass says more than the factor."""
+    return rest if rest.losses_agree else local_factor(rest)
+
+
 _DEALT = (grad_edited, uneven_means, uneven_weights, regrouped, located_backward)
 _SEARCHES: tuple[Search, ...] = (
-    randomness,
-    python_randomness,
-    missing_gradient,
-    *_LINEAR,
-    sample_coupling,
-    wrong_derivatives,
-    detached,
-    partial_weighting,
-    loss_factor,
-    regrouped,
-    located_forward,
-    located_backward,
-    local_factor,
+    # What changes the gradient whatever the model computes.
+    *(
+        randomness,
+        python_randomness,
+        hooks,
+        missing_gradient,
+        clipping,
+        shared_parameter,
+        grad_edited,
+    ),
+    # What a sum of the gradients at hand explains exactly.
+    *(diluted, _factor, weighting, term_weighting, uneven_means, _counted_factor),
+    # What an experiment confirms.
+    *(sample_coupling, attached_loss, tie, detached, changed_activations, wrong_derivatives),
+    *(partial_weighting, loss_factor),
+    # What can only be located.
+    *(regrouped, located_forward, different_losses, located_backward, local_factor),
 )
 
 
@@ -51,6 +86,8 @@ def _optional() -> Iterator[None]:
     """User code may not survive an intervention. That costs a cause, and never the verdict."""
     try:
         yield
+    except Unavailable as error:
+        _log.debug("An experiment for a cause was refused: %s", error)
     except Exception:
         _log.debug("An experiment for a cause failed.", exc_info=True)
 
@@ -85,13 +122,6 @@ def _mismatch(rest: Remainder) -> Remainder:
         before = rest
         with _optional():
             rest = search(rest)
-        if (
-            search is weighting
-            and rest is not before
-            and "wrong weights" in rest.findings[-1].claims
-        ):
-            with _optional():  # Weights that were only fitted may stand for something deeper.
-                rest = replace(rest, findings=(curved_mean(before) or rest).findings)
         if rest.pair is not before.pair and rest.open:  # The routes have changed: ask all again.
             return _mismatch(rest)
     return rest

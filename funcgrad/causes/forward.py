@@ -2,38 +2,107 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from funcgrad.causes.locator import Comparison, Parting
+from funcgrad.causes.matching import is_live
 from funcgrad.causes.remainder import Remainder
-from funcgrad.replay.observers.module_log import moments_differ
 from funcgrad.runs.finding import Finding
 
 
-def first_difference(rest: Remainder) -> str:
-    """The first module whose output differs, or the code before it if its input does too."""
-    a, b = (trace.modules.returned for trace in rest.traces)
-    for label in a:
-        if label in b and moments_differ(a[label].outputs, b[label].outputs, rest.tolerance):
-            earlier = moments_differ(a[label].inputs, b[label].inputs, rest.tolerance)
-            return f"the input of {label}" if earlier else label
-    return ""
+def place_of(compared: Comparison, parting: Parting) -> str:
+    """The op, the line and the module, or "the loss" if no module comes after it."""
+    side, site = compared.sides[parting.side], compared.site(parting)
+    if site.place.module is not None:
+        return str(site)
+    inner = [key for key in side.sites if key.module is not None]
+    return (
+        f"the loss: {site}" if inner and parting.origin not in side.ancestors(inner) else str(site)
+    )
+
+
+def _attachment(compared: Comparison, parting: Parting) -> str:
+    """The backward pass that sends a gradient to a result from which no loss is computed."""
+    side = compared.sides[parting.side]
+    in_loss = side.ancestors(side.lookup.own.losses)
+    if parting.first in in_loss:
+        return ""
+    outside = [key for key, site in side.sites.items() if is_live(site) and key not in in_loss]
+    uses = (use for key in reversed(outside) for use in side.sites[key].sample.grads)
+    return next(
+        (u.place.of(u.node) for u in uses if u and u.function and "Checkpoint" not in u.node), ""
+    )
+
+
+def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
+    compared, (first, *others) = rest.compared, partings
+    side, site = compared.sides[first.side], compared.site(first)
+    where, share = place_of(compared, first), side.lookup.match(first.origin).share
+    facts: dict[str, Any] = {**rest.roles(first.side), "site": str(site), "place": site.place}
+    facts |= {
+        "a": rest.losses[0],
+        "b": rest.losses[1],
+        "a_name": rest.pair.names[0],
+        "b_name": rest.pair.names[1],
+    }
+    facts |= {"share": None if share is None else 1 - share, "names": rest.open}
+    claims = ["losses differ"] if rest.losses_agree is False else []
+    if compared.is_superset(first):
+        claims.append("more values")
+    elif share == 1:
+        claims.append("other order")
+    else:
+        claims.append("some values part" if share and share > 0.02 else "values part")
+    for other in others:
+        twin = compared.site(other)
+        facts |= {"other_site": str(twin), "other_place": twin.place}
+        if compared.is_superset(other):
+            claims.append("other has more")
+        elif other.origin != first.origin:
+            claims.append("other values part")
+        if twin.op == site.op:
+            keys = [
+                k
+                for k in {**site.arguments, **twin.arguments}
+                if site.arguments.get(k) != twin.arguments.get(k)
+            ]
+            for key in keys[:1]:
+                ours, theirs = (s.arguments.get(key, "the default") for s in (site, twin))
+                name = "the operand" if key in ("self", "other") else key
+                facts |= {"argument": name, "ours": ours, "theirs": theirs}
+                claims.append("other argument")
+        if first.origin not in compared.sides[other.side].sites and other.origin not in side.sites:
+            named = sorted(partings, key=lambda parting: parting.side)
+            if twin.place.module != site.place.module:
+                where = "; ".join(
+                    f"{rest.pair.names[p.side]}: {place_of(compared, p)}" for p in named[::-1]
+                )
+    if attachment := _attachment(compared, first):
+        claims.append("attached")
+        facts["node"] = attachment
+    return Finding("forward", where, tuple(claims), facts)
 
 
 def located_forward(rest: Remainder) -> Remainder:
-    where, agree = first_difference(rest), rest.losses_agree
-    if agree or (agree is None and not where):
+    partings = rest.compared.forward
+    if not partings or (partings[0].harmless and rest.losses_agree is not False):
         return rest
-    claims = ["forward differs" if agree is None else "losses differ"]
-    facts = {"a": rest.losses[0], "b": rest.losses[1], "place": where}
-    modules = [trace.modules.returned for trace in rest.traces]
-    if where:
-        claims.append("first difference")
-    elif modules[0].keys() & modules[1].keys():
-        where = "the loss"
-        claims.append("same outputs")
-    for side in (1, 0):
-        only = [label for label in modules[side] if label not in modules[1 - side]]
-        if only and modules[1 - side]:
-            claims.append("extra module")
-            facts |= {**rest.roles(side), "module": only[0]}
-            break
-    finding = Finding("forward", where or "the forward pass", tuple(claims), facts)
+    return rest.located(_finding(rest, partings)).given_up()
+
+
+def attached_loss(rest: Remainder) -> Remainder:
+    """A Function that attaches a loss is no derivative on purpose, and is not to be blamed."""
+    if not any(trace.backward.functions for trace in rest.traces):
+        return rest
+    partings = [parting for parting in rest.compared.forward[:1] if not parting.harmless]
+    return located_forward(rest) if any(_attachment(rest.compared, p) for p in partings) else rest
+
+
+def different_losses(rest: Remainder) -> Remainder:
+    """All that is known where the values cannot be followed."""
+    if rest.losses_agree is not False:
+        return rest
+    facts = {"a": rest.losses[0], "b": rest.losses[1], "names": rest.open}
+    facts |= {"a_name": rest.pair.names[0], "b_name": rest.pair.names[1]}
+    finding = Finding("forward", "the forward pass", ("losses differ", "these differ"), facts)
     return rest.located(finding).given_up()

@@ -83,9 +83,12 @@ class Side:
         """The results that differ for good, and are made from none that does."""
         spoilt: set[Key] = set()
         followed = bool(self.lookup.own.arrivals)  # Gradients inside torch.func are not seen.
+        of_weights: set[Key] = set()
         for key, site in self.sites.items():
             if spoilt.intersection(site.parents):
                 spoilt.add(key)
+            elif (site.weights or site.parents) and of_weights.issuperset(site.parents):
+                of_weights.add(key)  # It only counts once it meets the data.
             elif (is_live(site) or not followed) and key not in self._healed:
                 if self.lookup.differs(key):
                     spoilt.add(key)
@@ -136,6 +139,7 @@ class Side:
         )
         return larger and other.lookup.match(partners[0]).share == 1
 
+    @cached_property
     def backward(self) -> GradientParting | None:
         arrivals, agrees = self.lookup.own.arrivals, self.lookup.gradient_agrees
         healed: set[Key] = set()
@@ -150,7 +154,9 @@ class Side:
         size = sum(map(np.linalg.norm, sent.values()))
         error = np.linalg.norm(sum(sent.values()) - grads[None].sketch)
         odd = tuple(use for use in sent if agrees(key, use) is False)
-        return GradientParting(self.side, key, odd, bool(sent and error > self.lookup.tolerance * size))
+        return GradientParting(
+            self.side, key, odd, bool(sent and error > self.lookup.tolerance * size)
+        )
 
     @cached_property
     def uses(self) -> set[Use | None]:
@@ -187,6 +193,14 @@ class Comparison:
             return [a, b] if self.is_superset(b) else [b, a]
         return [a, b] if self._precedes(a, b) else [b, a]
 
+    def holds_in(self, looser: Comparison) -> bool:
+        """Whether the first difference is also one at a wider tolerance."""
+        for parting in self.forward[:1]:
+            if not parting.harmless:
+                return looser.sides[parting.side].lookup.differs(parting.first)
+        late = self.backward
+        return not (late and looser.sides[late.side].lookup.gradient_agrees(late.tensor))
+
     def is_superset(self, parting: Parting) -> bool:
         return self.sides[parting.side].is_superset(parting, self.sides[1 - parting.side])
 
@@ -206,7 +220,11 @@ class Comparison:
             own_code = any(use not in others for use in parting.uses)
             return parting.hooked and not parting.uses, own_code, bool(parting.uses)
 
-        found = [parting for side in (1, 0) if (parting := self.sides[side].backward())]
+        found = [parting for side in (1, 0) if (parting := self.sides[side].backward)]
+        for side in self.sides:  # What differs further from the loss is a consequence.
+            times = {key: i for i, key in enumerate(side.lookup.own.arrivals)}
+            if len({times.get(p.tensor) for p in found} - {None}) == 2:
+                return min(found, key=lambda p: times[p.tensor])
         return max(found, key=telling, default=None)
 
 

@@ -53,7 +53,10 @@ class Lookup:
         sample = self.own.sites[key].sample
         sums, order = self._sums
         total, reach = sample.sketch.sum(), 8 * self.tolerance * np.linalg.norm(sample.sketch)
-        start, stop = np.searchsorted(sums, total - reach), sums.searchsorted(total + reach, "right")
+        start, stop = (
+            np.searchsorted(sums, total - reach),
+            sums.searchsorted(total + reach, "right"),
+        )
         near = [self._keys[i] for i in order[start : min(stop, start + _COPIES)]]
         return tuple(
             other
@@ -67,7 +70,11 @@ class Lookup:
         sample = site.sample
         if self.tolerance > _NOISY:
             comparable = twin is not None and (twin.shape, twin.calls) == (site.shape, site.calls)
-            return Match(1.0, self.equals(key)) if self.equals(key) else Match(0.0 if comparable else None)
+            return (
+                Match(1.0, self.equals(key))
+                if self.equals(key)
+                else Match(0.0 if comparable else None)
+            )
         probes = _probes(sample)
         if not len(probes):
             return Match(None, self.equals(key))
@@ -78,7 +85,9 @@ class Lookup:
             larger = self.other.sites.get(key._replace(occurrence=0))
             overlap = np.count_nonzero(sample.keys[probes] < larger.sample.limit) if larger else 0
             hidden = larger is not None and overlap < min(_TELLING, len(probes))
-            return Match(1.0, self.equals(key)) if self.equals(key) else Match(None if hidden else 0.0)
+            return (
+                Match(1.0, self.equals(key)) if self.equals(key) else Match(None if hidden else 0.0)
+            )
         ranked = sorted(np.flatnonzero(enough), key=lambda i: -votes[i])
         partners = tuple(self._keys[i] for i in ranked)
         found = np.zeros(len(probes), bool)
@@ -98,7 +107,9 @@ class Lookup:
             return False
         return abs(a.square - b.square) > 4 * self.tolerance * a.square
 
-    def gradient_agrees(self, key: Key, use: Use | None = None, scaled: bool = False) -> bool | None:
+    def gradient_agrees(
+        self, key: Key, use: Use | None = None, scaled: bool = False
+    ) -> bool | None:
         """Whether the other run has this gradient for the same values, or with `scaled` a multiple.
 
         There it may be the whole gradient of a tensor, or what one use of it sends.

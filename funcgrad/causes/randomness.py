@@ -19,8 +19,9 @@ def randomness(rest: Remainder) -> Remainder:
         matters = not calm.open if shuffles else any(map(calm.apart, rest.grads, calm.grads))
         if matters:
             side, draw = odd
-            claims = "draws again" if draw.in_backward else "draws differ", calm.outcome
-            return calm.removed(Finding("randomness", str(draw.place), claims, rest.roles(side)))
+            claim = "draws again" if draw.in_backward else "draws differ"
+            finding = Finding("randomness", draw.place.of(""), (claim,), rest.roles(side))
+            return calm.confirming(finding, "With the randomness off")
     return rest
 
 

@@ -1,82 +1,120 @@
-"""One gradient is a multiple of the other."""
+"""One gradient is a multiple of the other, in every parameter or in a few."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
+from itertools import product
+from typing import Any
 
 from funcgrad.causes.remainder import Remainder, scaled
+from funcgrad.replay.observers.op_log import DIVISOR
+from funcgrad.replay.observers.trace import Trace
 from funcgrad.report.tables import digits, listing
 from funcgrad.runs.finding import Finding
+from funcgrad.runs.run import Unavailable
 
 
-def _counts(rest: Remainder) -> Iterator[tuple[float, str]]:
+def counts_of(trace: Trace) -> dict[tuple[str, str], list[float]]:
+    """By what was counted and where, its value at each call."""
+    counts = {("samples", ""): [float(size) for size in trace.group_sizes]}
+    for (what, line), values in trace.ops.counts.items():
+        masked = what == DIVISOR and trace.ops.masked.issuperset(values)
+        counts["entries that a mask keeps" if masked else what, line] = values
+    return counts
+
+
+def _numbers(rest: Remainder) -> Iterator[tuple[float, str]]:
     """Numbers of the two routes that a loss is often divided by, or not."""
     pair = rest.pair
     for side in (1, 0):
-        count = len(rest.traces[side].passes)
+        count = sum(own.arrived for own in rest.traces[side].passes)
         yield count, f"the {count} {pair.pieces or 'backward passes of ' + pair.names[side]}"
     if pair.samples:
         yield pair.samples, f"the batch size, {pair.samples}"
     for trace in rest.traces:
-        sizes = trace.modules.group_sizes
+        sizes = trace.group_sizes
         yield len(sizes), f"the {len(sizes)} forward passes"
         if len(set(sizes)) == 1:
             yield sizes[0], f"the micro-batch size, {sizes[0]}"
     for trace in rest.traces:
-        for (what, line), values in trace.ops.counts.items():
-            if "divisor" not in what:
+        for (what, line), values in counts_of(trace).items():
+            if line and what != DIVISOR:
                 yield sum(values), f"the {sum(values):g} {what} at {line}"
+    for side in (1, 0):
+        for (how, line), values in rest.traces[side].ops.scalings.items():
+            if len(set(values)) == 1 and values[0] > 0:
+                own = f"the {values[0]:g} by which {pair.names[side]} {how} its loss at {line}"
+                if (how, line) not in rest.traces[1 - side].ops.scalings:
+                    yield values[0], own
+
+
+def _divisors(rest: Remainder, side: int) -> Iterator[tuple[float, str]]:
+    """What a route divides by, and else how many parts it has."""
+    name, trace = rest.pair.names[side], rest.traces[side]
+    for (what, line), values in counts_of(trace).items():
+        if line and len(set(values)) == 1:
+            yield values[0], f"{name} has {values[0]:.7g} {what} at {line}"
+    if len(trace.passes) > 1:
+        yield len(trace.passes), f"{name} has {len(trace.passes)} backward passes"
 
 
 def what_it_equals(rest: Remainder, c: float) -> str:
     """`c` in terms of the routes' counts, or an empty string."""
-    counts = [(count, what) for count, what in _counts(rest) if count > 1]
-    close = max(1e-6, rest.tolerance)
-    for count, what in counts:
-        if math.isclose(c, count, rel_tol=close):
+    close = min(max(1e-6, rest.tolerance), 1e-2)
+    for count, what in _numbers(rest):
+        if count and math.isclose(c, count, rel_tol=close):
             return what
         if math.isclose(c * count, 1, rel_tol=close):
             return f"one over {what}"
-    for count, what in counts[:1]:
-        divisor = count / c
-        whole = math.isclose(divisor, round(divisor), rel_tol=close)
-        if whole and round(divisor) % count and 1 < divisor <= 16 * count:
-            return f"{what}, divided by {round(divisor)}"
+    own, others = list(_divisors(rest, 1)), list(_divisors(rest, 0))
+    for (x, a), (y, b) in [*product(others, own), *product(own, own), *product(others, others)]:
+        if y and math.isclose(c, x / y, rel_tol=close):
+            return f"{x:.7g} over {y:.7g}: {a}, and {b}"
     return ""
 
 
-def scale_finding(rest: Remainder, c: float, only: list[str] | None = None) -> Finding:
-    """Route B's gradient is `c` times route A's, in all the parameters that are in question."""
-    if only is None and len(rest.names) < len(rest.grads[0]):
-        only = list(rest.names)
-    part = replace(rest, names=tuple(only or rest.names))
-    residual = part.gap(scaled(rest.grads[0], c), rest.grads[1])
+def factor_facts(rest: Remainder, c: float, names: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """The claims that route B's gradient is `c` times route A's in `names`, and what `c` equals."""
+    residual = replace(rest, names=tuple(names)).gap(scaled(rest.grads[0], c), rest.grads[1])
+    equals = what_it_equals(rest, c)
     c = float(f"{c:.{max(2, round(digits(residual))) if residual < 0.1 else 7}g}")
     fraction = Fraction(c).limit_denominator(100)
-    simple = (
-        fraction.denominator > 1
-        and fraction.numerator < 100
-        and math.isclose(fraction, c, rel_tol=1e-7)
-    )
-    equals = what_it_equals(rest, c)
-    # Files are called A and B, and are gradients themselves.
-    facts = {
-        k: f"the gradient of {name}" if name[1:] else name for k, name in rest.roles(1).items()
-    }
-    facts |= {"factor": c, "names": only, "equals": equals, "culprit": rest.pair.names[1]}
-    facts["fraction"] = f", which is {fraction}" if simple else ""
-    claims = ["factor", *["equals"][: len(equals)], *["only in"][: len(only or ())]]
-    return Finding("scale", listing(only) if only else "every parameter", tuple(claims), facts)
+    simple = 1 < fraction.denominator and fraction.numerator < 100
+    exact = simple and math.isclose(fraction, c, rel_tol=1e-7)
+    facts: dict[str, Any] = {"a_name": rest.pair.names[0], "b_name": rest.pair.names[1]}
+    facts |= {"factor": c, "names": names, "equals": equals}
+    facts["fraction"] = f", which is {fraction}" if exact else ""
+    facts |= {"verb": "divide", "by": c} if abs(c) > 1 else {"verb": "multiply", "by": 1 / c}
+    claims = ["factor" if len(names) == len(rest.grads[0]) else "local factor"]
+    return [*claims, *["equals"] * bool(equals)], facts
+
+
+def _with_loss_times(rest: Remainder, weight: float) -> Remainder:
+    losses = [own for own in rest.traces[1].passes if own.loss is not None]
+    with suppress(Unavailable):
+        return rest.reweighted(1, losses, [weight] * len(losses))
+    loss, factor = rest.losses[1], rest.factors[1] or 1.0
+    grads = scaled(rest.grads[1], weight)
+    return rest.with_side(1, grads=grads, losses=loss and loss * weight, factors=factor * weight)
+
+
+def _rescaled(rest: Remainder, after: Remainder, c: float, names: list[str]) -> Remainder:
+    claims, facts = factor_facts(rest, c, names)
+    where = "every parameter" if claims[0] == "factor" else listing(names)
+    finding = Finding("scale", where, (*claims, "rescale the loss"), facts)
+    return after.confirming(finding, "With the loss rescaled")
 
 
 def common_factor(rest: Remainder) -> Remainder:
     c = rest.factor(rest.grads[0], rest.grads[1])
     if c is None:
         return rest
-    return rest.with_side(1, grads=scaled(rest.grads[1], 1 / c)).removed(scale_finding(rest, c))
+    after = _with_loss_times(rest, 1 / c)
+    return rest if after.open else _rescaled(rest, after, c, list(rest.names))
 
 
 def loss_factor(rest: Remainder) -> Remainder:
@@ -84,15 +122,23 @@ def loss_factor(rest: Remainder) -> Remainder:
     a, b = rest.losses
     if not (a and b) or rest.losses_agree:
         return rest
-    factor = (rest.factors[1] or 1.0) * a / b
-    rescaled = rest.with_side(1, grads=scaled(rest.grads[1], a / b), losses=a, factors=factor)
-    cured = [name for name in rest.open if name not in rescaled.open]
-    return rescaled.removed(scale_finding(rest, b / a, cured)) if cured else rest
+    still = set(rest.apart(rest.grads[0], scaled(rest.grads[1], a / b)))
+    cured = [name for name in rest.open if name not in still]
+    if not cured or not still <= set(rest.open):
+        return rest
+    return _rescaled(rest, _with_loss_times(rest, a / b), b / a, cured)
 
 
 def local_factor(rest: Remainder) -> Remainder:
-    c = rest.factor(rest.grads[0], rest.grads[1], rest.open)
-    if c is None:
+    """Some parameters' gradients are multiples, and the others agree."""
+    a, b = rest.grads
+    c = rest.factor(a, b, rest.open)
+    if c is None and len(rest.open) == 1 and len(a[rest.open[0]]) == 1 and a[rest.open[0]].any():
+        c = float(b[rest.open[0]] / a[rest.open[0]])  # Of one number, only a count is evidence.
+        c = c if what_it_equals(rest, c) else None
+    if c is None or len(rest.open) == len(rest.names):
         return rest
-    grads = rest.grads[1] | {name: rest.grads[1][name] / c for name in rest.open}
-    return rest.with_side(1, grads=grads).removed(scale_finding(rest, c, rest.open))
+    claims, facts = factor_facts(rest, c, rest.open)
+    after = rest.with_side(1, grads=b | {name: b[name] / c for name in rest.open})
+    finding = Finding("scale", listing(rest.open), (*claims, "others agree"), facts)
+    return after.confirming(finding, "With those gradients rescaled")

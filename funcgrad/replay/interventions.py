@@ -13,15 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
 
 from funcgrad.pytorch.private import BatchNorm, unobserved
-from funcgrad.pytorch.source import current_line
+from funcgrad.replay import repairs
 from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle
 from funcgrad.replay.mode import Op, Proceed
-from funcgrad.replay.nudge import nudge_
-from funcgrad.replay.observers.backward_log import DETACHES
-from funcgrad.replay.repairs import by_autograd
+from funcgrad.replay.observers.hook_log import without_hook
 from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import COMPILE
 
@@ -101,14 +98,6 @@ def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
 
 
 @contextmanager
-def other_weights(scene: Scene) -> Iterator[None]:
-    with unobserved():
-        for parameter in scene.params.values():
-            nudge_(parameter, 0, 0.25)
-    yield
-
-
-@contextmanager
 def nearby_weights(scene: Scene) -> Iterator[None]:
     """Gives small values to the weights that are all zero, and so cut others off from the loss."""
 
@@ -128,26 +117,20 @@ def nearby_weights(scene: Scene) -> Iterator[None]:
         yield
 
 
-class _Reattached(TorchFunctionMode):
-    def __init__(self, _: Scene, line: str) -> None:
-        super().__init__()
-        self._line = line
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in DETACHES and current_line() == self._line:
-            return args[0]
-        return func(*args, **(kwargs or {}))
-
-
 INTERVENTIONS: dict[str, Callable[..., AbstractContextManager[Any]]] = {
     "expectations": expectations,
     "no_dropout": partial(expectations, only_dropout=True),
     "unshuffled": unshuffled,
     "reseeded_python": reseeded_python,
     "running_statistics": running_statistics,
-    "other_weights": other_weights,
     "nearby_weights": nearby_weights,
-    "by_autograd": by_autograd,
-    "reattached": _Reattached,
+    "by_autograd": repairs.by_autograd,
+    "own_gradients": repairs.own_gradients,
+    "kept_activations": repairs.kept_activations,
+    "reattached": repairs.Reattached,
+    "reweighted": repairs.Reweighted,
+    "without_ties": repairs.WithoutTies,
+    "without_clipping": repairs.without_clipping,
+    "without_hook": without_hook,
     COMPILE: lambda *_: nullcontext(),  # `replay.compiled` carries it out.
 }

@@ -1,21 +1,113 @@
-"""Puts autograd in the place of a hand-written backward pass."""
+"""Interventions that each take one kind of bug out of the user's code, to see the gap close."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
-from funcgrad.replay.observers.backward_log import full_name
+from funcgrad.inputs.batch import map_tensors
+from funcgrad.pytorch.graph import BACKWARDS
+from funcgrad.pytorch.source import called_function
+from funcgrad.replay.mode import Op, Proceed
+from funcgrad.replay.observers.backward_log import DETACHES, backward_numbers, full_name
 from funcgrad.replay.scene import Scene
 from funcgrad.state.preserve import patched
 
+_CLIPS = {"mul_", "_foreach_mul_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
+_KINKED = {
+    *("max", "min", "amax", "amin", "maximum", "minimum", "argmax", "argmin", "median", "kthvalue"),
+    *("topk", "sort", "argsort", "relu", "relu6", "leaky_relu", "hardtanh", "threshold", "abs"),
+    *("clamp", "clamp_min", "clamp_max", "clip", "gt", "ge", "lt", "le"),
+}
+_TIE_BREAK = 1e-9
+"""Far below the least gap that counts, and far above float64's rounding over a million entries."""
+
+
+class Reweighted(TorchFunctionMode):
+    """Multiplies losses. `table` has a rank, the number of its call of backward, and a weight."""
+
+    def __init__(self, _: Scene, *table: float) -> None:
+        super().__init__()
+        calls = zip(table[::3], table[1::3], strict=True)
+        self._weights, self._calls = dict(zip(calls, table[2::3], strict=True)), backward_numbers()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in BACKWARDS and func is not torch.autograd.grad:
+            weight = self._weights.get(next(self._calls), 1.0)
+            with torch.enable_grad():
+                args = map_tensors(lambda loss: loss * weight, args[0]), *args[1:]
+        return func(*args, **(kwargs or {}))
+
+
+class Reattached(TorchFunctionMode):
+    def __init__(self, scene: Scene, module: str, line: str) -> None:
+        super().__init__()
+        self._locator, self._place = scene.locator, (module, line)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in DETACHES:
+            here = self._locator.here()
+            if (here.module or "", here.line) == self._place:
+                return args[0]
+        return func(*args, **(kwargs or {}))
+
+
+class WithoutTies(TorchFunctionMode):
+    """Shifts what a maximum, a kink or a comparison is given, each entry more than the last."""
+
+    def __init__(self, _: Scene, direction: int) -> None:
+        super().__init__()
+        self._shift = direction * _TIE_BREAK
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").strip("_")
+        x = args[0] if args and (name in _KINKED or "max_pool" in name) else None
+        if isinstance(x, Tensor) and x.is_floating_point():
+            ramp = torch.linspace(1, 2, x.numel(), dtype=x.dtype, device=x.device).view(x.shape)
+            in_place = func.__name__.endswith("_") and not func.__name__.endswith("__")
+            args = (x.add_ if in_place else x.add)(ramp * self._shift), *args[1:]
+        return func(*args, **(kwargs or {}))
+
 
 @contextmanager
-def by_autograd(scene: Scene, name: str) -> Iterator[None]:
+def without_clipping(scene: Scene) -> Iterator[None]:
+    def hook(op: Op, proceed: Proceed) -> Any:
+        if op.name in _CLIPS and "clip_grad" in called_function():
+            return None if "foreach" in op.name else op.args[0]
+        return proceed(op)
+
+    scene.mode.add(hook)
+    yield
+
+
+@contextmanager
+def kept_activations(scene: Scene) -> Iterator[None]:
+    """Backward gets a copy of each tensor as it was saved: not packed, and not recomputed."""
+
+    def call(function: Callable[..., Any], _: bool, *args: Any) -> Any:
+        return function(*args)
+
+    with (
+        saved_tensors_hooks(_copy, lambda tensor: tensor),
+        patched(saved_tensors_hooks, "__enter__", lambda _: None),
+        patched(saved_tensors_hooks, "__exit__", lambda *_: None),
+        patched(CheckpointFunction, "apply", staticmethod(call)),
+    ):
+        yield
+
+
+@contextmanager
+def _on_functions(
+    repair: Callable[[Any], AbstractContextManager[None]], _: Scene, name: str
+) -> Iterator[None]:
     """For every `autograd.Function` with this full name."""
     kinds: list[type] = [torch.autograd.Function]
     for kind in kinds:
@@ -23,8 +115,18 @@ def by_autograd(scene: Scene, name: str) -> Iterator[None]:
     with ExitStack() as stack:
         for kind in dict.fromkeys(kinds):
             if full_name(kind) == name:
-                stack.enter_context(_by_autograd(kind))
+                stack.enter_context(repair(kind))
         yield
+
+
+def _own_gradients(function: Any) -> AbstractContextManager[None]:
+    original = function.backward
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        copy = partial(torch.clone, memory_format=torch.contiguous_format)
+        return original(ctx, *map_tensors(copy, grads))
+
+    return patched(function, "backward", staticmethod(backward))
 
 
 class _IgnoredContext:
@@ -46,25 +148,26 @@ def _by_autograd(function: Any) -> Iterator[None]:
     takes_context = setup is torch.autograd.Function.setup_context
 
     def keeping_forward(ctx: Any, *args: Any) -> Any:
-        ctx.funcgrad_inputs = list(map(_copy, args))
+        ctx.funcgrad_inputs = args, list(map(_copy, args))
         return forward(ctx, *args)
 
     def keeping_setup(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.funcgrad_inputs = list(map(_copy, inputs))
+        ctx.funcgrad_inputs = inputs, list(map(_copy, inputs))
         setup(ctx, inputs, output)
 
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad
-        leaves = {i: x.requires_grad_() for i, x in enumerate(ctx.funcgrad_inputs) if needs[i]}
+        needs, again = ctx.needs_input_grad, torch.is_grad_enabled()
+        # For a second derivative, the result must lead back to the inputs themselves.
+        inputs = [x.clone() if isinstance(x, Tensor) else x for x in ctx.funcgrad_inputs[not again]]
+        leaves = {i: x.requires_grad_() for i, x in enumerate(inputs) if needs[i]}
         with torch.enable_grad():
-            args = [x.clone() if isinstance(x, Tensor) else x for x in ctx.funcgrad_inputs]
+            args = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
             result = forward(_IgnoredContext(needs), *args) if takes_context else forward(*args)
-        outputs = result if isinstance(result, tuple) else (result,)
-        live = [
-            (o, g) for o, g in zip(outputs, grads, strict=True) if g is not None and o.requires_grad
-        ]
+        pairs = zip(result if isinstance(result, tuple) else (result,), grads, strict=True)
+        live = [(o, g) for o, g in pairs if g is not None and o.requires_grad]
+        outputs, given = zip(*live, strict=True)
         found = torch.autograd.grad(
-            [o for o, _ in live], list(leaves.values()), [g for _, g in live]
+            outputs, list(leaves.values()), given, create_graph=again, allow_unused=True
         )
         return tuple(dict(zip(leaves, found, strict=True)).get(i) for i in range(len(args)))
 
@@ -75,3 +178,7 @@ def _by_autograd(function: Any) -> Iterator[None]:
         stack.enter_context(patched(function, name, staticmethod(keeping)))
         stack.enter_context(patched(function, "backward", staticmethod(backward)))
         yield
+
+
+by_autograd = partial(_on_functions, _by_autograd)
+own_gradients = partial(_on_functions, _own_gradients)

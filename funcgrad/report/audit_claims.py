@@ -48,7 +48,6 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "{what}, counted over all micro-batches and ranks.",
     ),
     "mean term": ("That mean is one term of the loss.",),
-    "counts close it": ("Weighted by those counts, the gradients agree.",),
     "counts close the loss": ("Weighted by those counts, the losses agree.",),
     "uneven weights": (
         "the {count} {pieces} do not count alike: with the weights {weights:long}, the gradient "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
@@ -30,8 +31,9 @@ _CONTIGUOUS = "Call .contiguous() on grad_output."
 _CLAIMS: dict[str, tuple[str, ...]] = {
     **audit_claims.CLAIMS,
     **compiled_claims.CLAIMS,
-    "closed": ("Without that, the routes agree.",),
-    "not closed": ("Without that, a gap remains.",),
+    "closed": ("{how}, the gap is {remaining:gap}.",),
+    "not closed": ("{how}, a gap of {remaining:gap} remains.",),
+    "these differ": ("The gradients of {names:list} differ.",),
     "draws differ": ("the routes draw different random numbers.", _RANDOM),
     "draws again": (
         "{route} draws new random numbers when it recomputes its forward pass.",
@@ -46,16 +48,17 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "{route} gives no gradient to {names:list}, and {other} does.",
         "Look for detach(), no_grad, a frozen parameter or an unused branch in {route}.",
     ),
+    "missing because": ("{loser} gives no gradient to {lost:list}.",),
+    "reentrant": (
+        "They are inside a reentrant checkpoint none of whose inputs requires grad.",
+        "Pass use_reentrant=False.",
+    ),
     "no backward": ("It never calls backward.", "Call backward() on the loss."),
     "not stored": (
         "Backward delivers one, but it is cleared or never stored.",
         "Keep it in .grad.",
     ),
     "zeros arrive": ("The graph reaches them, with zeros.", "Look for a factor of 0, or a hook."),
-    "function gives none": (
-        "The graph reaches them, but {functions} returns None or zeros.",
-        "Return a gradient for every input that needs one.",
-    ),
     "not in graph": (
         "They are not in its graph.",
         "Use them in the loss, or freeze them in both routes.",
@@ -63,11 +66,48 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "cut": ("The graph is cut by {how}.", _IN_GRAPH),
     "cut without gradients": (
         "The graph is cut by {how}.",
-        "Take the step out of torch.no_grad(). If it is a reentrant checkpoint none of whose "
-        "inputs requires grad, pass use_reentrant=False.",
+        "Take the step out of torch.no_grad().",
     ),
     "clips midway": ("{route} clips .grad with {function} between its backward passes.", _CLIP),
     "clips": ("{route} clips .grad with {function} at the end.", _CLIP),
+    "clip differently": (
+        "both routes clip .grad with {function} at the end, but to other limits or in other groups.",
+        _CLIP,
+    ),
+    "clips before an edit": (
+        "{route} clips .grad with {function} before it changes .grad again at {line}, so the limit "
+        "applies to other numbers than in {other}.",
+        "Clip last, after every rescaling and reduction of .grad.",
+    ),
+    "hook runs again": (
+        "the gradient hook {hook} runs {ours:times} for one tensor in {route}, and {theirs:times} "
+        "in {other}.",
+        "Register it once, or do its work once after the last backward pass. A hook runs in every "
+        "pass, and for each reentrant checkpoint that uses the parameter: use_reentrant=False "
+        "avoids that.",
+    ),
+    "hook on one route": (
+        "only {route} runs the gradient hook {hook}.",
+        "Remove the hook, or register it in both routes.",
+    ),
+    "use lost": (
+        "{names:list}, tied or reused, gets gradients from {count} uses in {route}. In {other} it "
+        "lacks that of {use}.",
+        "Let both routes use one tensor there. Copying, resizing or loading a model, and "
+        "to_empty(), undo a tie: tie the weights again afterwards.",
+    ),
+    "use counted again": (
+        "{names:list}, tied or reused, gets gradients from {count} uses in {route}. In {other}, "
+        "that of {use} counts {times} times.",
+        "Add each use's gradient once. Look for a tied weight that is also summed or reduced by "
+        "hand.",
+    ),
+    "tie": (
+        "values tie, or lie exactly on a kink, and the routes pick different subgradients there. "
+        "Both are valid.",
+        "Nothing needs to change for training. To get equal gradients, use the same op in both "
+        "routes, or compare on data and weights without ties.",
+    ),
     "not cleared": (
         "{route} counts its {count} backward passes {times:long} times: .grad is not cleared "
         "between them.",
@@ -83,14 +123,20 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         _SAME_EDIT,
     ),
     "edits": ("{route} changes what backward delivered to {names:list}.", _SAME_EDIT),
-    "factor": (
-        "{route} is {factor:.7g} times {other}{fraction}.",
-        "Divide the loss of {culprit} by {factor:.7g}. Look for a sum where a mean was meant, or a "
-        "count that is applied twice, not at all, or is not the true one.",
+    "factor": ("every gradient of {b_name} is {factor:.7g} times that of {a_name}{fraction}.",),
+    "local factor": (
+        "for {names:list}, the gradient of {b_name} is {factor:.7g} times that of {a_name}{fraction}.",
     ),
-    "only in": (
-        "That holds for {names:list} only.",
-        "Look for a weight, a hook or a repeated use that reaches only those parameters.",
+    "rescale the loss": (
+        "",
+        "If {a_name} is what you mean, {verb} the loss of {b_name} by {by:.7g}. Look for a sum "
+        "where a mean was meant, or a count that is applied twice, not at all, or is not the true "
+        "one.",
+    ),
+    "others agree": (
+        "The other gradients agree.",
+        "Leave the loss's scale as it is. If {a_name} is what you mean, {verb} only those gradients "
+        "of {b_name} by {by:.7g}, or find what reaches them in every pass or on every rank.",
     ),
     "equals": ("That equals {equals}.",),
     "equal weights": (
@@ -106,23 +152,28 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "the {count} {pieces} of {route} have the wrong weights.",
         "Apply those weights.",
     ),
-    "weights give": ("Multiplied by {weights:long}, they give the gradient of {other}.",),
-    "weights give some": (
-        "Multiplied by {weights:long}, they give some of the gradient of {other}.",
+    "both accumulate": (
+        "both routes accumulate, and weigh their {pieces} differently. {other:start} divides "
+        "{theirs}. {route:start} divides {ours}.",
+        "Decide which normaliser you mean, and use it in both. Only one that is the same for the "
+        "whole step makes the gradient independent of how the batch is cut.",
     ),
-    "term weight": (
-        "the total losses differ. In {route}, the term {term} counts {times:.7g} times as much as "
-        "in {other}.",
-        "Give each term the same total weight in both routes, auxiliary losses and penalties too.",
-    ),
-    "term missing": (
-        "the total losses differ. In {route}, the term {term} is missing from {other}.",
+    "term weights": (
+        "the routes weigh the terms of the loss differently. In {route}, against {other}, the term "
+        "{terms}.",
         "Give each term the same total weight in both routes, auxiliary losses and penalties too.",
     ),
     "coupled": (
-        "in {place}, a sample's result depends on the other samples, and the routes group them "
+        "in {site}, a sample's result depends on the other samples, and the routes group them "
         "differently.",
-        "Compute this step on the whole batch in both routes, for example by gathering its inputs.",
+        "Compute this step on the whole batch in both routes, for example by gathering its inputs, "
+        "or accept that it is computed for each group.",
+    ),
+    "packed": (
+        "{route} packs samples into one row, and in {site} a change to one of them reaches the "
+        "others.",
+        "Keep the samples apart there: give attention a block-diagonal mask or the sequences' "
+        "boundaries, and reset any state that is carried along the row.",
     ),
     "batch statistics": (
         "It normalises with the statistics of each group.",
@@ -136,23 +187,73 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "itself. No fixed weights make the parts add up.",
     ),
     "wrong derivative": (
-        "{function}.backward is not the derivative of its forward, as autograd in its place shows.",
-        "Check its formula, and that it reads all of grad_output and writes to neither that nor a "
-        "saved tensor. funcgrad.check_backward tests it alone.",
+        "in {route}, {function}.backward is not the derivative of its forward.",
+        "Check its formula, and that it reads all of grad_output and returns a gradient for every "
+        "input. funcgrad.check_backward tests it alone.",
+    ),
+    "wrong second derivative": (
+        "{route} differentiates {function}.backward, whose value is right and whose own derivative "
+        "is not.",
+        "Compute the backward pass with differentiable ops, from inputs or outputs that were saved "
+        "with save_for_backward, and without once_differentiable.",
+    ),
+    "writes to grad_output": (
+        "in {route}, {function}.backward writes to its grad_output, which another branch still has "
+        "to read, or needs one that is contiguous.",
+        "Work on a copy of grad_output.",
+    ),
+    "saved tensor changed": (
+        "in {route}, a tensor that was saved for the backward pass comes back changed.",
+        "Look for a write through .data or to a reused buffer, a saved-tensor hook that rounds, or "
+        "a checkpoint that recomputes with other state.",
     ),
     "detaches": (
-        "the losses agree, but {route} detaches a tensor, and loses the gradient that flows "
-        "through it.",
+        "{route} detaches a tensor, and loses the gradient that flows through it.",
         "Keep the tensor in the graph; across processes, use a differentiable gather.",
     ),
-    "gradients part": ("the losses agree, and the gradients do not. They part {place}.", _LOOK),
-    "gradients differ": ("the losses agree, and only the gradients of {names:list} differ.", _LOOK),
-    "functions": ("Hand-written backward passes in the graph: {functions}.",),
-    "forward differs": ("the forward passes differ.", _COMPARE),
-    "losses differ": ("the total losses differ in float64: {a:.10g} against {b:.10g}.", _COMPARE),
-    "first difference": ("The first difference is in {place}.",),
-    "same outputs": ("The modules that both routes call give the same outputs.",),
-    "extra module": ("Only {route} calls {module}.",),
+    "gradients part": (
+        "going back from the loss, the first gradient of {route} that {other} does not have is the "
+        "one that {node} sends to the result of {site}.",
+        _LOOK,
+    ),
+    "gradient hooked": (
+        "in {route}, a hook or a write in place changes the gradient of the result of {site}.",
+        _LOOK,
+    ),
+    "gradient differs": (
+        "going back from the loss, the first gradient that differs is that of the result of {site}.",
+        "Look at each use of that result: one may be missing, or count twice.",
+    ),
+    "gradients differ": ("the losses agree, and the gradients of {names:list} differ.", _LOOK),
+    "losses differ": (
+        "the losses differ: {a:.10g} in {a_name} and {b:.10g} in {b_name}.",
+        _COMPARE,
+    ),
+    "values part": (
+        "the values of {route} part from those of {other} at {site}.",
+        _COMPARE,
+    ),
+    "some values part": (
+        "the values of {route} part from those of {other} at {site}, in about {share:.0%} of the "
+        "entries.",
+        _COMPARE,
+    ),
+    "more values": (
+        "from {site} on, {route} works with the values of {other} and with further ones, about "
+        "{share:.0%} of the entries.",
+        "Look for samples, padding or positions that only one route leaves out.",
+    ),
+    "other order": (
+        "at {site}, {route} has the values of {other} in another order.",
+        "Compare the routes' reshapes, transposes and indices there.",
+    ),
+    "other values part": ("Those of {other} part at {other_site}.",),
+    "other has more": (
+        "{other:start} lets further values count, from {other_site} on.",
+        "Look for padding, or other samples' positions, that only one route leaves out.",
+    ),
+    "other argument": ("There {argument} is {ours} in {route}, and {theirs} in {other}.",),
+    "attached": ("That is no part of the loss: {node} attaches it to the gradient.",),
     "swamped": (
         "in {route}, small terms vanish in a running sum. That costs {lost:.1f} digits: the error "
         "is {before:.1e}, and {after:.1e} with a compensated sum.",
@@ -208,13 +309,25 @@ class _Figures(Formatter):
     def format_field(self, value: Any, format_spec: str) -> Any:
         if format_spec in ("list", "long"):
             return listing(value, 4 if format_spec == "list" else 8)
+        if format_spec == "times":
+            return {1: "once", 2: "twice"}.get(value, f"{value} times")
+        if format_spec == "gap":
+            return f"{value:.1e}" if value else "0"
+        if format_spec == "start":
+            return value[:1].upper() + value[1:]
         return digits_text(value) if format_spec == "digits" else format(value, format_spec)
 
 
 def cause_of(
     code: str, where: str, claims: Sequence[str], facts: Mapping[str, Any], remaining: float | None
 ) -> Cause:
-    texts = [[_Figures().vformat(text, (), facts) for text in _CLAIMS[key]] for key in claims]
+    facts = {"how": "Without that", **facts, "remaining": remaining}
+    texts = [list(_CLAIMS[key]) for key in claims]
+    for text in texts[1:]:  # Only the first sentence follows the cause's code.
+        text[0] = re.sub(
+            r"^\{(route|other|loser)\}", r"{\1:start}", text[0][:1].upper() + text[0][1:]
+        )
+    texts = [[_Figures().vformat(text, (), facts) for text in own] for own in texts]
     remedies = [remedy for _, *own in texts for remedy in own]
-    message = " ".join(sentence for sentence, *_ in texts)
+    message = " ".join(sentence for sentence, *_ in texts if sentence)
     return Cause(code, where, message, remedies[-1] if remedies else "", remaining)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from funcgrad.replay.observers.backward_log import Pass
+from funcgrad.replay.observers.passes import Pass
 from funcgrad.report.tables import listing
 from funcgrad.runs.measure import SKETCH
 from funcgrad.runs.request import Request

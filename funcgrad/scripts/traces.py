@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from funcgrad.replay.observers.backward_log import Pass
-from funcgrad.replay.observers.module_log import Modules, Summary
+from funcgrad.replay.observers import values
 from funcgrad.replay.observers.op_log import Ops
+from funcgrad.replay.observers.passes import Pass
 from funcgrad.replay.observers.trace import Trace
 
 
@@ -25,25 +25,19 @@ def joined(traces: Sequence[Trace], names: Sequence[str], is_sharded: bool) -> T
         first.backward,
         passes=[share(own) for trace in traces for own in trace.backward.passes],
         terms=[share(own) for trace in traces for own in trace.backward.terms if not is_sharded],
+        uses=first.backward.uses if len(traces) == 1 else {},
         edits=[
             replace(e, passes_before=e.passes_before * len(traces)) for e in first.backward.edits
         ],
     )
     ops = Ops([draw for trace in traces for draw in trace.ops.draws])
     for trace in traces:
-        for count, values in trace.ops.counts.items():
-            ops.counts.setdefault(count, []).extend(values)
-    called = {label: _added(traces, label) for label in first.modules.called}
-    returned = {label: called[label] for label in first.modules.returned}
-    return replace(first, backward=backward, modules=Modules(called, returned), ops=ops)
-
-
-def _added(traces: Sequence[Trace], label: str) -> Summary:
-    total = Summary()
-    for trace in traces:
-        own = trace.modules.called.get(label, Summary())
-        total.shapes += own.shapes
-        total.inputs += own.inputs
-        total.outputs += own.outputs
-        total.gradient += own.gradient / len(traces)
-    return total
+        for count, counted in trace.ops.counts.items():
+            ops.counts.setdefault(count, []).extend(counted)
+        for scaling, constants in trace.ops.scalings.items():
+            ops.scalings.setdefault(scaling, []).extend(constants)
+        ops.masked |= trace.ops.masked
+    sizes = [size for trace in traces for size in trace.group_sizes]
+    logs = [trace.values for trace in traces if trace.values is not None]
+    log = values.joined(logs) if logs else None
+    return replace(first, backward=backward, ops=ops, group_sizes=sizes, values=log)

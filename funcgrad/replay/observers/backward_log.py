@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from funcgrad.gradients.stateless_mode import writes_in_place
@@ -20,15 +23,18 @@ from funcgrad.pytorch.private import (
     custom_function,
     outside_transforms,
     physical,
+    sequence_number,
     storage_key,
     transform_level,
     unobserved,
 )
-from funcgrad.pytorch.source import called_function, current_line
+from funcgrad.pytorch.source import Place, called_function, current_line
+from funcgrad.replay.observers.passes import Packed, Pass, layout_of
 from funcgrad.replay.observers.replicas import Replicas
-from funcgrad.replay.observers.terms import terms_of
+from funcgrad.replay.observers.terms import is_curve, shares_of, terms_of
+from funcgrad.replay.observers.values import ValueLog
 from funcgrad.replay.scene import Scene
-from funcgrad.runs.measure import Sketches, sketches
+from funcgrad.runs.measure import sketch
 from funcgrad.state.preserve import patched
 
 _tensor: Any = Tensor
@@ -36,21 +42,8 @@ DETACHES = {Tensor.detach, torch.detach, _tensor.data.__get__}
 _FREEZES = {Tensor.requires_grad_, _tensor.requires_grad.__set__}
 _EXPORTS = {Tensor.item, Tensor.tolist, Tensor.__float__, Tensor.detach_}
 _LOOKS_AT_A_CUT = 8
-
-
-@dataclass
-class Pass:
-    """One call of `backward` or `autograd.grad`, or one term of its loss."""
-
-    line: str
-    delivered: Sketches
-    loss: float | None = None
-    arrived: bool = False
-
-    def add(self, name: str, sketched: Tensor) -> None:
-        with unobserved():
-            self.delivered[name] += sketched
-        self.arrived = True
+_USES = 8
+"""Of a parameter at one line. Further ones, as in a recurrent cell, count as the last."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +51,8 @@ class Edit:
     line: str
     function: str
     passes_before: int
+    scale: float | None = None
+    """What a GradScaler divides by here."""
 
 
 @dataclass
@@ -65,7 +60,7 @@ class Cut:
     """A place where a tensor that requires grad gave rise to one that does not."""
 
     how: str
-    line: str
+    place: Place
     upstream: set[str] = field(default_factory=set)
     looks: int = 0
 
@@ -75,9 +70,17 @@ class Backwards:
     passes: list[Pass] = field(default_factory=list)
     terms: list[Pass] = field(default_factory=list)
     edits: list[Edit] = field(default_factory=list)
-    cuts: dict[tuple[str, str], Cut] = field(default_factory=dict)
-    functions: dict[str, str] = field(default_factory=dict)
+    cuts: dict[tuple[str, str | None, str], Cut] = field(default_factory=dict)
+    functions: dict[str, Place] = field(default_factory=dict)
     """Each `autograd.Function` in the graphs by its full name, with the place of its first use."""
+    twice: set[str] = field(default_factory=set)
+    """The Functions whose backward pass was itself made into a graph."""
+    uses: dict[str, dict[tuple[str, int], Pass]] = field(default_factory=dict)
+    """For each parameter that a pass reaches in several ways, what each of them delivered."""
+    term_count: int = 0
+    """The most terms that one loss had."""
+    curves: dict[str, None] = field(default_factory=dict)
+    """Where a loss takes a root, a logarithm or a ratio of a number."""
     reached: set[str] = field(default_factory=set)
     opaque: bool = False
     """Whether some gradients came from a transform, and cannot be followed."""
@@ -94,13 +97,18 @@ def full_name(function: type) -> str:
 
 
 class BackwardLog(TorchFunctionMode):
-    def __init__(self, scene: Scene, replicas: Replicas, by_term: bool) -> None:
+    """With a log of `values` it also splits each loss into its terms, which that must not see."""
+
+    def __init__(self, scene: Scene, replicas: Replicas, values: ValueLog | None) -> None:
         super().__init__()
         self._scene, self._params, self._locator = scene, scene.params, scene.locator
-        self._replicas, self._by_term = replicas, by_term
+        self._replicas, self._values = replicas, values
         self._unread: dict[int, list[tuple[Pass, str, Tensor]]] = defaultdict(list)
         """What passes delivered to a copy of a parameter. It counts once the route reads it."""
         self._names = {id(p): name for name, p in scene.params.items()}
+        self._layout, self._calls = layout_of(scene.params), backward_numbers()
+        self._held: set[int] | None = None
+        """The storages of the gradients, for as long as no `.grad` can have been replaced."""
         self.log = Backwards()
 
     def _receive(self, this: Pass, name: str, grad: Tensor | None) -> None:
@@ -121,36 +129,23 @@ class BackwardLog(TorchFunctionMode):
         return result
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.log.opaque |= bool(kwargs.get("is_grads_batched"))
-        if kwargs.get("is_grads_batched") or (
-            func is torch.autograd.grad and kwargs.get("create_graph")
-        ):
-            return func(*args, **kwargs)
+        call = None if func is torch.autograd.grad else next(self._calls)
         self._locator.mark()
-        roots = tensors_in(args[0])
-        given = kwargs.get("gradient", kwargs.get("grad_tensors", kwargs.get("grad_outputs")))
+        roots, self._held = tensors_in(args[0]), None
         nodes = nodes_of(*roots)
+        self._note_functions(nodes, bool(kwargs.get("create_graph")))
+        self.log.opaque |= bool(kwargs.get("is_grads_batched"))
+        if kwargs.get("is_grads_batched") or (call is None and kwargs.get("create_graph")):
+            return func(*args, **kwargs)
+        given = kwargs.get("gradient", kwargs.get("grad_tensors", kwargs.get("grad_outputs")))
         leaves = leaves_of(nodes)
         copies = self._replicas.among(leaves)
         self.log.reached.update(self._names[i] for i in leaves if i in self._names)
-        for node in reversed(nodes):
-            if function := custom_function(node):
-                self.log.functions.setdefault(
-                    full_name(function), str(self._locator.place_of(node))
-                )
         with unobserved():
-            this = Pass(
-                current_line(),
-                sketches({}, self._params),
-                _value(*(list(map(self._scene.exact, tensors_in(t))) for t in (roots, given))),
-            )
-        if self._by_term and len(roots) == 1 and given is None:
-            for node, grads in terms_of(roots[0], self._params):
-                where = f"{node.name().split('Backward')[0]} at {self._locator.place_of(node)}"
-                with unobserved():
-                    self.log.terms.append(Pass(where, sketches({}, self._params)))
-                for name, grad in grads.items():
-                    self._receive(self.log.terms[-1], name, grad)
+            loss = _value(*(list(map(self._scene.exact, tensors_in(t))) for t in (roots, given)))
+        this = Pass(current_line(), Packed(self._layout), loss, call=call)
+        if len(roots) == 1 and given is None and nodes:
+            self._split(roots[0], this)
         with ExitStack() as hooks:
             # Registered last, so that they see what the user's own hooks pass on.
             for name, parameter in self._params.items():
@@ -158,13 +153,64 @@ class BackwardLog(TorchFunctionMode):
                     hooks.enter_context(parameter.register_hook(partial(self._receive, this, name)))
             for name, copy in copies:
                 hooks.enter_context(copy.register_hook(partial(self._hold, this, name, id(copy))))
+            for node, edge, name, use in self._reuses(nodes):
+                hooks.enter_context(node.register_hook(partial(self._sent, use, name, edge)))
             result = func(*args, **kwargs)
-        if func is torch.autograd.grad:
+        if call is None:
             for _, copy in copies:
                 self._read(copy)
-        if this.arrived or func is not torch.autograd.grad:
+        if this.arrived or call is not None:
             self.log.passes.append(this)
         return result
+
+    def _note_functions(self, nodes: list[Node], again: bool) -> None:
+        for node in reversed(nodes):
+            if function := custom_function(node):
+                name = full_name(function)
+                self.log.functions.setdefault(name, self._locator.place_of(node))
+                self.log.twice.update([name] * again)
+
+    def _split(self, loss: Tensor, this: Pass) -> None:
+        terms = terms_of(loss)
+        places = [
+            f"{term.node.name().split('Backward')[0]} at {self._locator.place_of(term.node)}"
+            for term in terms
+        ]
+        self.log.term_count = max(self.log.term_count, len(terms))
+        curved = (place for term, place in zip(terms, places, strict=True) if is_curve(term.node))
+        self.log.curves |= dict.fromkeys(curved)
+        if self._values is None:
+            return
+        if len(terms) == 1:
+            self.log.terms.append(Pass(places[0], this.delivered, arrived=True))
+            return
+        parts = [Pass(place, Packed(self._layout)) for place in places]
+        # A reentrant checkpoint refuses autograd.grad.
+        with self._values.pausing(), suppress(RuntimeError):
+            for part, grads in zip(parts, shares_of(loss, terms, self._params), strict=True):
+                for name, grad in grads.items():
+                    self._receive(part, name, grad)
+            self.log.terms += parts
+
+    def _reuses(self, nodes: list[Node]) -> Iterator[tuple[Node, int, str, Pass]]:
+        edges = defaultdict(list)
+        for node in sorted(nodes, key=sequence_number):
+            for edge, (child, _) in enumerate(node.next_functions):
+                if name := self._names.get(id(getattr(child, "variable", None))):
+                    edges[name].append((node, edge))
+        for name, own in edges.items():
+            counts: Counter[str] = Counter()
+            for node, edge in own if len(own) > 1 else ():
+                place = self._locator.place_of(node).of("the use")
+                counts[place] += 1
+                key, uses = (place, min(counts[place], _USES)), self.log.uses.setdefault(name, {})
+                if key not in uses:
+                    with unobserved():
+                        uses[key] = Pass(place, {name: sketch(None, self._params[name])})
+                yield node, edge, name, uses[key]
+
+    def _sent(self, use: Pass, name: str, edge: int, grads: Any, _: Any) -> None:
+        self._receive(use, name, grads[edge])
 
     def _hold(self, this: Pass, name: str, copy: int, grad: Tensor | None) -> None:
         if grad is not None:
@@ -188,7 +234,7 @@ class BackwardLog(TorchFunctionMode):
         with unobserved(), outside_transforms():
             this = Pass(
                 current_line(),
-                sketches({}, self._params),
+                Packed(self._layout),
                 float(self._scene.exact(physical(roots[0])[0])),
             )
             for (name, _), grad in zip(copies, result, strict=True):
@@ -203,14 +249,15 @@ class BackwardLog(TorchFunctionMode):
         if not self.log.passes or not writes_in_place(func, kwargs):
             return
         if func == _tensor.grad.__set__:
-            edits = id(args[0]) in self._names
+            edits, self._held = id(args[0]) in self._names, None
         else:
-            grads = [p.grad for p in self._params.values() if p.grad is not None]
-            held = {storage_key(g) for g in grads if g.layout == torch.strided}
-            written = tensors_in(kwargs.get("out", args[0]))
-            edits = any(t.layout == torch.strided and storage_key(t) in held for t in written)
+            if self._held is None:
+                self._held = _storages(p.grad for p in self._params.values() if p.grad is not None)
+            edits = bool(self._held & _storages(tensors_in(kwargs.get("out", args[0]))))
         if edits:
-            edit = Edit(current_line(), called_function(), len(self.log.passes))
+            with unobserved():
+                scale = 1 / float(args[2]) if "unscale" in func.__name__ else None
+            edit = Edit(current_line(), called_function(), len(self.log.passes), scale)
             if edit not in self.log.edits[-1:]:
                 self.log.edits.append(edit)
 
@@ -227,14 +274,23 @@ class BackwardLog(TorchFunctionMode):
             return
         live = [t for t in tensors_in(args) if t.requires_grad]
         if live:
-            line = current_line()
-            cut = self.log.cuts.setdefault((how, line), Cut(how, line))
+            place = self._locator.here()
+            cut = self.log.cuts.setdefault((how, place.module, place.line), Cut(how, place))
             cut.upstream.update(self._names[id(t)] for t in live if id(t) in self._names)
             inner = [t for t in live if t.grad_fn is not None]
             if inner and cut.looks < _LOOKS_AT_A_CUT:
                 cut.looks += 1
                 leaves = leaves_of(nodes_of(*inner))
                 cut.upstream.update(self._names[i] for i in leaves if i in self._names)
+
+
+def backward_numbers() -> Iterator[tuple[int, int]]:
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return ((rank, number) for number in itertools.count())
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    return {storage_key(t) for t in tensors if t.layout == torch.strided}
 
 
 @contextmanager

@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from funcgrad.replay.observers.activations import activations
-from funcgrad.replay.observers.module_log import first_calls
+from funcgrad.replay.observers.first_calls import first_calls
 from funcgrad.replay.observers.nonfinite import nonfinite
 from funcgrad.replay.observers.precision import compensated_sums, flushes
 from funcgrad.replay.observers.trace import trace
@@ -16,8 +15,7 @@ from funcgrad.replay.scene import Scene
 
 OBSERVERS: dict[str, Callable[[Scene], AbstractContextManager[Any]]] = {
     "trace": trace,
-    "terms": partial(trace, by_term=True),
-    "activations": activations,
+    "terms": partial(trace, in_full=True),
     "first_calls": first_calls,
     "nonfinite": nonfinite,
     "compensated_sums": compensated_sums,

@@ -33,6 +33,8 @@ class Use(NamedTuple):
 
     node: str
     place: Place
+    function: bool
+    """Whether it is an `autograd.Function`."""
 
 
 class Column(NamedTuple):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 
-import torch
-
-from funcgrad.replay.observers.backward_log import BackwardLog, Backwards, Pass, visible_backward
-from funcgrad.replay.observers.module_log import Modules, module_log
+from funcgrad.replay.observers.backward_log import BackwardLog, Backwards, visible_backward
+from funcgrad.replay.observers.hook_log import HookCalls, hook_log
 from funcgrad.replay.observers.op_log import Ops, op_log
+from funcgrad.replay.observers.passes import Pass, mix
 from funcgrad.replay.observers.replicas import Replicas
+from funcgrad.replay.observers.values import ValueLog, Values
 from funcgrad.replay.scene import Scene
 from funcgrad.runs.measure import Sketches
 from funcgrad.state.randomness import RandomState
@@ -21,8 +21,12 @@ from funcgrad.state.randomness import RandomState
 @dataclass
 class Trace:
     backward: Backwards
-    modules: Modules
     ops: Ops
+    group_sizes: list[int] = field(default_factory=list)
+    """The length of the input at each call of the first module that the route calls."""
+    hooks: dict[str, HookCalls] = field(default_factory=dict)
+    values: Values | None = None
+    """Like the terms, only in a full trace."""
     python_random: bytes = b""
 
     @property
@@ -36,23 +40,20 @@ class Trace:
         return mix(arrived, [1.0] * len(arrived)) if arrived else None
 
 
-UNOBSERVED = Trace(Backwards(opaque=True), Modules(), Ops())
+UNOBSERVED = Trace(Backwards(opaque=True), Ops())
 """The trace of a source that cannot be watched, such as a file."""
 
 
-def mix(parts: Sequence[Pass], weights: Iterable[float]) -> Sketches:
-    vector = torch.tensor(list(weights), dtype=torch.float64, device="cpu")
-    return {
-        name: vector @ torch.stack([p.delivered[name] for p in parts])
-        for name in parts[0].delivered
-    }
-
-
 @contextmanager
-def trace(scene: Scene, by_term: bool = False) -> Iterator[Trace]:
+def trace(scene: Scene, in_full: bool = False) -> Iterator[Trace]:
     replicas = Replicas(scene.model, scene.params)
-    backward = BackwardLog(scene, replicas, by_term)
-    with replicas.watching(), module_log(scene) as modules, backward, visible_backward():
-        observed = Trace(backward.log, modules, op_log(scene))
-        yield observed
+    values = ValueLog(scene) if in_full else None
+    backward = BackwardLog(scene, replicas, values)
+    observed = Trace(backward.log, op_log(scene), scene.locator.group_sizes)
+    with ExitStack() as stack:
+        if values is not None:
+            observed.values = stack.enter_context(values.following())
+        observed.hooks = stack.enter_context(hook_log(scene))
+        with replicas.watching(), backward, visible_backward():
+            yield observed
     observed.python_random = RandomState().python_fingerprint()

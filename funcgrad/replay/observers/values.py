@@ -21,6 +21,7 @@ from funcgrad.pytorch.graph import nodes_of
 from funcgrad.pytorch.private import (
     argument_names,
     backward_calls,
+    custom_function,
     is_zero_tensor,
     local_tensor,
     outside_transforms,
@@ -112,7 +113,7 @@ class _Memory:
 
 class ValueLog:
     def __init__(self, scene: Scene) -> None:
-        self.log, self.paused = Values(), False
+        self.log, self._paused = Values(), False
         self._scene, self._locator = scene, scene.locator
         self._memory: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
         self._occurrences: Counter[Key] = Counter()
@@ -131,21 +132,33 @@ class ValueLog:
         for key in list(self._unmerged):
             self._merge(key)
 
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
     def _hook(self, op: Op, proceed: Proceed) -> Any:
         # A backward pass is seen by its gradients, unless it recomputes or will be differentiated.
         in_backward = running_node() is not None and not torch.is_grad_enabled()
-        if self.paused or in_backward or any(word in op.name for word in _UNREAD):
+        if self._paused or in_backward or any(word in op.name for word in _UNREAD):
             return proceed(op)
         self._locator.mark()
         place, inputs = self._locator.running(), list(filter(_is_plain, op.tensors))
         weights = tuple(w for t in inputs if (w := self._weight(t)) is not None)
-        if weights and (op.is_view or op.written):
-            if op.is_view or any(self._weight(t) is not None for t in op.written if _is_plain(t)):
-                return proceed(op)
+        moves = op.is_view or op.name in _MOVES
+        if any(self._weight(t) is not None for t in op.written if _is_plain(t)):
+            return proceed(op)
+        if moves and weights and len(weights) == len(inputs):  # A cast weight is still a weight.
+            result = proceed(op)
+            for out in filter(_is_plain, tensors_of(result)):
+                self._of(out).weight = self._of(out).weight or weights[0]
+            return result
         with outside_transforms():
             parents = [c.key for t in inputs for c in self._sources(t, place)]
         result = proceed(op)
-        moves = op.is_view or op.name in _MOVES
         named = {**dict(zip(argument_names(op.func), op.args, strict=False)), **op.kwargs}
         arguments = {k: v for k, v in named.items() if isinstance(v, (int, float, str))}
         with outside_transforms():
@@ -216,16 +229,19 @@ class ValueLog:
             site.calls += 1
 
     def _backward(self, roots: Any, _: bool, run: Callable[[], Any]) -> Any:
-        if self.paused or transform_level():
+        if self._paused or transform_level():
             return run()
         outermost, tensors = running_node() is None, tensors_of(roots)
         with ExitStack() as hooks:
             with unobserved():
-                calls = [self._sources(t, self._locator.here())[:1] for t in tensors if _is_plain(t)]
+                calls = [
+                    self._sources(t, self._locator.here())[:1] for t in tensors if _is_plain(t)
+                ]
             for node in nodes_of(*tensors):
                 edges = [self._call_at(*edge) for edge in node.next_functions]
                 if any(edges):
-                    use = Use(node.name(), replace(self._locator.place_of(node), call=1))
+                    place = replace(self._locator.place_of(node), call=1)
+                    use = Use(node.name(), place, custom_function(node) is not None)
                     hooks.enter_context(node.register_hook(partial(self._sent, use, edges)))
                 hooks.enter_context(node.register_prehook(partial(self._arrived, node)))
             before = self._received
