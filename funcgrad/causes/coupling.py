@@ -19,6 +19,7 @@ from funcgrad.runs.finding import Finding
 from funcgrad.runs.request import Intervention
 from funcgrad.runs.run import Unavailable
 
+_MASKS = ("is_causal", "attn_mask")
 _RUNNING = Intervention("running_statistics")
 
 
@@ -55,7 +56,7 @@ def regrouped_at(compared: Comparison) -> Parting | None:
 
 
 def _settings(arguments: dict[str, object]) -> dict[str, object]:
-    return {name: value for name, value in arguments.items() if name != "is_causal"}
+    return {name: value for name, value in arguments.items() if name not in _MASKS}
 
 
 def _changed(lookup: Lookup, key: Key) -> float:

@@ -53,13 +53,14 @@ def _numbers(rest: Remainder) -> Iterator[tuple[float, str]]:
 
 
 def _divisors(rest: Remainder, side: int) -> Iterator[tuple[float, str]]:
-    """What a route divides by, and else how many parts it has."""
+    """How many parts a route has, and what it divides by."""
     name, trace = rest.pair.names[side], rest.traces[side]
+    if len(trace.passes) > 1:
+        yield len(trace.passes), f"{name} makes {len(trace.passes)} backward passes"
     for (what, line), values in counts_of(trace).items():
         if line and len(set(values)) == 1:
-            yield values[0], f"{name} has {values[0]:.7g} {what} at {line}"
-    if len(trace.passes) > 1:
-        yield len(trace.passes), f"{name} has {len(trace.passes)} backward passes"
+            counted = "" if what == DIVISOR else f" {what}"
+            yield values[0], f"{name} divides by {values[0]:.7g}{counted} at {line}"
 
 
 def what_it_equals(rest: Remainder, c: float) -> str:
@@ -83,7 +84,7 @@ def factor_facts(rest: Remainder, c: float, names: list[str]) -> tuple[list[str]
     equals = what_it_equals(rest, c)
     c = float(f"{c:.{max(2, round(digits(residual))) if residual < 0.1 else 7}g}")
     fraction = Fraction(c).limit_denominator(100)
-    simple = 1 < fraction.denominator and fraction.numerator < 100
+    simple = fraction.denominator > 1 and fraction.numerator < 100
     exact = simple and math.isclose(fraction, c, rel_tol=1e-7)
     facts: dict[str, Any] = {"a_name": rest.pair.names[0], "b_name": rest.pair.names[1]}
     facts |= {"factor": c, "names": names, "equals": equals}

@@ -170,6 +170,8 @@ class Locator:
         self._calls: Counter[str] = Counter()
         self._ends: list[int] = []
         self._places: list[Place] = []
+        self.function = ""
+        """The PyTorch function that the user's code has called, if one is running."""
         self.group_sizes: list[int] = []
         """The length of the input at each call of the first module that the run calls."""
 

@@ -92,13 +92,13 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "use lost": (
         "{names:list}, tied or reused, gets gradients from {count} uses in {route}. In {other} it "
-        "lacks that of {use}.",
+        "lacks {use}.",
         "Let both routes use one tensor there. Copying, resizing or loading a model, and "
         "to_empty(), undo a tie: tie the weights again afterwards.",
     ),
     "use counted again": (
         "{names:list}, tied or reused, gets gradients from {count} uses in {route}. In {other}, "
-        "that of {use} counts {times} times.",
+        "{use} counts {times} times.",
         "Add each use's gradient once. Look for a tied weight that is also summed or reduced by "
         "hand.",
     ),
@@ -230,12 +230,12 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         _COMPARE,
     ),
     "values part": (
-        "the values of {route} part from those of {other} at {site}.",
+        "the values of {route} part from those of {other} in {site}.",
         _COMPARE,
     ),
     "some values part": (
-        "the values of {route} part from those of {other} at {site}, in about {share:.0%} of the "
-        "entries.",
+        "the values of {route} part from those of {other} in {site}, for about {share:.0%} of "
+        "the entries.",
         _COMPARE,
     ),
     "more values": (
@@ -244,10 +244,10 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "Look for samples, padding or positions that only one route leaves out.",
     ),
     "other order": (
-        "at {site}, {route} has the values of {other} in another order.",
+        "in {site}, {route} has the values of {other} in another order.",
         "Compare the routes' reshapes, transposes and indices there.",
     ),
-    "other values part": ("Those of {other} part at {other_site}.",),
+    "other values part": ("Those of {other} part in {other_site}.",),
     "other has more": (
         "{other:start} lets further values count, from {other_site} on.",
         "Look for padding, or other samples' positions, that only one route leaves out.",

@@ -124,7 +124,11 @@ class BackwardLog(TorchFunctionMode):
                 self._read(args[0])
             self._note_edit(func, args, kwargs)
             self._note_cut(func, args)
-        result = func(*args, **kwargs)
+        self._locator.function = getattr(func, "__name__", "").strip("_")
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self._locator.function = ""
         self._locator.mark()
         return result
 

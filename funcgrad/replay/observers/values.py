@@ -40,6 +40,8 @@ _MOVES = {
     *("gather", "embedding", "roll", "flip", "repeat", "constant_pad_nd", "masked_select"),
     *("unsafe_split", "unsafe_split_with_sizes", GIVEN),
 }
+_NAMES = {"get": "", "getitem": "indexing", "setitem": "an assignment"}
+_REACH = 64
 _UNREAD = ("empty", "_like", "new_", "_foreach", "_fused_adam")
 """Ops whose results do not depend on their inputs' values, and the optimizers'."""
 
@@ -56,20 +58,22 @@ class Key(NamedTuple):
 @dataclass
 class Site:
     op: str
-    place: Place
-    shape: tuple[int, ...]
-    """Like `parents` and `arguments`, of the first call."""
+    name: str
+    """The function that the user called."""
     parents: tuple[Key, ...]
-    weights: tuple[str, ...]
-    """The parameters that it reads."""
-    arguments: dict[str, Any]
+    """Like `shape` and `arguments`, of the first call."""
     moves: bool
     """Whether it only selects or arranges the values of its parents."""
+    place: Place
+    shape: tuple[int, ...]
     sample: Sample
+    weights: tuple[str, ...] = ()
+    """The parameters that it reads."""
+    arguments: dict[str, Any] = field(default_factory=dict)
     calls: int = 1
 
     def __str__(self) -> str:
-        return self.place.of(self.op.removeprefix("native_").strip("_").removesuffix("_forward"))
+        return self.place.of(self.name)
 
 
 @dataclass
@@ -119,6 +123,8 @@ class ValueLog:
         self._occurrences: Counter[Key] = Counter()
         self._unmerged: dict[Key, Sample] = {}
         """Each site's last call, which may yet get gradients."""
+        self._results: list[Tensor] = []
+        """Of the last op. They only get their autograd nodes once it has returned."""
         self._time, self._received, self._name = 0, 0, object()
         for name, parameter in scene.model.named_parameters():
             if _is_plain(local_tensor(parameter)):
@@ -129,6 +135,7 @@ class ValueLog:
         self._scene.mode.add(self._hook)
         with backward_calls(self._backward):
             yield self.log
+        self._results = []
         for key in list(self._unmerged):
             self._merge(key)
 
@@ -146,6 +153,7 @@ class ValueLog:
         if self._paused or in_backward or any(word in op.name for word in _UNREAD):
             return proceed(op)
         self._locator.mark()
+        self._attach()
         place, inputs = self._locator.running(), list(filter(_is_plain, op.tensors))
         weights = tuple(w for t in inputs if (w := self._weight(t)) is not None)
         moves = op.is_view or op.name in _MOVES
@@ -161,13 +169,29 @@ class ValueLog:
         result = proceed(op)
         named = {**dict(zip(argument_names(op.func), op.args, strict=False)), **op.kwargs}
         arguments = {k: v for k, v in named.items() if isinstance(v, (int, float, str))}
+        arguments |= {k: "a tensor" for k, v in named.items() if isinstance(v, Tensor)}
+        name = _NAMES.get(self._locator.function, self._locator.function) or op.name.removeprefix(
+            "native_"
+        )
+        site = partial(
+            Site, op.name, name, tuple(parents), moves, weights=weights, arguments=arguments
+        )
         with outside_transforms():
             for out in filter(_is_plain, tensors_of(result) or op.written):
-                call = self._add(op.name, place, out, parents, weights, arguments, moves)
+                call = self._add(out, site, place)
                 if not op.is_view:
                     self._memory[out.untyped_storage()] = _Memory(writer=call)
                 self._of(out).views[_layout(out)] = call
+                if torch.is_grad_enabled() and running_node() is None and not op.is_view:
+                    self._results.append(out)
         return result
+
+    def _attach(self) -> None:
+        """A result that no op reads may still get a gradient, from an `autograd.Function`."""
+        results, self._results = self._results, []
+        for tensor in results:
+            if _is_plain(tensor) and tensor.grad_fn is not None:
+                self._sources(tensor, self._locator.here())
 
     def _of(self, tensor: Tensor) -> _Memory:
         return self._memory.setdefault(tensor.untyped_storage(), _Memory())
@@ -187,28 +211,33 @@ class ValueLog:
         call = None if node is None else node.metadata.get(slot)
         if call is None:
             call = memory.views.get(_layout(tensor))
-            if call is None or (node is not None and call.in_graph):
-                before = [c.key for c in [call or memory.writer] if c]
-                name = GIVEN if node is None or not before else node.name().split("Backward")[0]
-                made = place if node is None else self._locator.place_of(node)
-                call = self._add(name, made, tensor, before, (), {}, True)
+            if call is None or (node is not None and (call.in_graph or custom_function(node))):
+                call = self._unseen(tensor, call or memory.writer, place)
                 memory.views[_layout(tensor)] = call
             if node is not None:
                 node.metadata[slot], call.in_graph = call, True
         overwritten = memory.writer is not None and memory.writer.time > call.time
         return [call, memory.writer] if overwritten and memory.writer else [call]
 
-    def _add(
-        self,
-        op: str,
-        place: Place,
-        tensor: Tensor,
-        parents: Sequence[Key],
-        weights: tuple[str, ...],
-        arguments: dict[str, Any],
-        moves: bool,
-    ) -> _Call:
-        code = Key(op, place.module, place.line, 0)
+    def _unseen(self, tensor: Tensor, before: _Call | None, place: Place) -> _Call:
+        """A site for a tensor that no op returned as it is: an input, or a Function's result."""
+        node, parents = tensor.grad_fn, [before.key] if before else []
+        if node is None:
+            return self._add(tensor, partial(Site, GIVEN, GIVEN, tuple(parents), True), place)
+        # A kernel outside PyTorch's ops fills new memory, and only the graph says from what.
+        opaque = before is None or not self.log.sites[before.key].parents
+        if opaque:
+            edges = [*node.next_functions]
+            for child, output in edges:
+                if call := self._call_at(child, output):
+                    parents.append(call.key)
+                elif child is not None and len(edges) < _REACH:
+                    edges += child.next_functions
+        name, made = node.name().split("Backward")[0], self._locator.place_of(node)
+        return self._add(tensor, partial(Site, name, name, tuple(parents), not opaque), made)
+
+    def _add(self, tensor: Tensor, site: partial[Site], place: Place) -> _Call:
+        code = Key(site.args[0], place.module, place.line, 0)
         key = code._replace(occurrence=self._occurrences[code])
         self._occurrences[code] += 1
         tap = Tap(self._scene.exact(tensor))
@@ -216,9 +245,7 @@ class ValueLog:
             self._merge(key)
             self._unmerged[key] = tap.sample
         else:
-            shape = tuple(tensor.shape)
-            site = Site(op, place, shape, tuple(parents), weights, arguments, moves, tap.sample)
-            self.log.sites[key] = site
+            self.log.sites[key] = site(place, tuple(tensor.shape), tap.sample)
         self._time += 1
         return _Call(key, tap, self._time)
 
@@ -234,6 +261,7 @@ class ValueLog:
         outermost, tensors = running_node() is None, tensors_of(roots)
         with ExitStack() as hooks:
             with unobserved():
+                self._attach()
                 calls = [
                     self._sources(t, self._locator.here())[:1] for t in tensors if _is_plain(t)
                 ]
