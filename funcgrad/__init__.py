@@ -25,6 +25,7 @@ _HOMES = {
     "check_drift": "checks.drift",
     "check_sum": "checks.sum",
     "compare": "checks.compare",
+    "compare_models": "checks.models",
     "grads_of": "gradients.losses.per_loss",
     "parameter_uses": "gradients.uses",
     "per_loss_grads": "gradients.losses.per_loss",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from funcgrad.checks.compile import check_compile as check_compile
     from funcgrad.checks.distributed import check_distributed as check_distributed
     from funcgrad.checks.drift import check_drift as check_drift
+    from funcgrad.checks.models import compare_models as compare_models
     from funcgrad.checks.save import save_gradients as save_gradients
     from funcgrad.checks.sum import check_sum as check_sum
     from funcgrad.gradients.engine import EngineError as EngineError

@@ -34,15 +34,16 @@ class Count(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """A guess: this term of each loss, or all of it, is a mean over this count."""
+    """A guess: this term of each loss, or all of it, is a mean over this divisor."""
 
-    count: Count
+    divisor: Count
     term: tuple[str, int] | None
 
 
 def _counts(trace: Trace) -> dict[Count, list[float]]:
     """Each with one value for each backward pass."""
-    found, passes = {}, len(trace.passes)
+    found: dict[Count, list[float]] = {}
+    passes = len(trace.passes)
     for (what, line), values in counts_of(trace).items():
         turns = len(values) // passes if passes and not len(values) % passes else 0
         found |= {Count(what, line, turn): values[turn::turns] for turn in range(turns)}
@@ -51,7 +52,8 @@ def _counts(trace: Trace) -> dict[Count, list[float]]:
 
 def _terms(trace: Trace) -> dict[tuple[str, int], list[Pass]]:
     """The same for the terms of the loss. A loop may add several at one line."""
-    found, passes = {}, len(trace.passes)
+    found: dict[tuple[str, int], list[Pass]] = {}
+    passes = len(trace.passes)
     for line in dict.fromkeys(term.line for term in trace.backward.terms):
         terms = [term for term in trace.backward.terms if term.line == line]
         turns = len(terms) // passes if not len(terms) % passes else 0
@@ -88,19 +90,19 @@ def uneven_means(rest: Remainder) -> Remainder:
     if any(trace.delivered is None for trace in rest.traces):  # Shards hide each pass's gradient.
         for count, facts in uneven.items():
             if _closes_the_loss(rest, [_shares(trace, count) for trace in rest.traces]):
-                claims = "uneven means", "counts close the loss"
+                claims: tuple[str, ...] = "uneven means", "counts close the loss"
                 return rest.located(Finding("weighting", facts["line"], claims, facts)).given_up()
         return rest
     terms = dict.fromkeys([None, *_terms(rest.traces[0]), *_terms(rest.traces[1])])
     guesses = [Mean(count, term) for term in terms for count in uneven]
     chosen: list[Mean] = []
-    steps = []
+    steps: list[Finding] = []
     while guesses and len(chosen) < _MOST_MEANS:
         best, after = _best_guess(rest, chosen, guesses)
         chosen.append(best)
-        facts = uneven[best.count]
+        facts = uneven[best.divisor]
         claims = ("uneven means", *["mean term"] * bool(best.term))
-        finding = Finding("weighting", facts["line"], claims, facts, after.gap(*after.grads))
+        finding = Finding("weighting", facts["line"], claims, facts, after.gap_now)
         if not after.open:
             return after.located(*steps).confirming(finding, "Weighted by those counts")
         steps.append(finding)
@@ -120,7 +122,7 @@ def _best_guess(
         if not after.open:
             return guess, after
         tried.append((guess, after))
-    return min(tried, key=lambda pair: (pair[0].term is None, pair[1].gap(*pair[1].grads)))
+    return min(tried, key=lambda pair: (pair[0].term is None, pair[1].gap_now))
 
 
 def _reweighted(rest: Remainder, side: int, means: Sequence[Mean]) -> Sketches:

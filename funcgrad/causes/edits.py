@@ -66,11 +66,11 @@ def grad_edited(rest: Remainder) -> Remainder:
             if len(lines) > len(sides):
                 after = after.with_side(1, grads={k: g / c for k, g in after.grads[1].items()})
             return _blame(rest, sides, after)
-    before = rest.gap(*rest.grads)
+    before = rest.gap_now
     for sides, after in reversed(uneven.items()):
         clips = [_clip(rest, side) for side in sides]
         midway = any(clip and clip.claims == ("clips midway",) for clip in clips)
-        if midway or after.gap(*after.grads) < before / 2 or weighting(after) is not after:
+        if midway or after.gap_now < before / 2 or weighting(after) is not after:
             return _blame(rest, sides, after)
     if (1, 0) in without and _clip(rest, 0) and _clip(rest, 1):
         return without[1, 0]

@@ -39,7 +39,7 @@ _log = logging.getLogger("funcgrad")
 
 def _factor(rest: Remainder) -> Remainder:
     """Under equal losses a common factor arises in the backward pass, and is sought there."""
-    c = rest.factor(*rest.grads) if rest.losses_agree else None
+    c = rest.factor(rest.grads[0], rest.grads[1]) if rest.losses_agree else None
     if c is None:
         return common_factor(rest)
     for search in (detached, wrong_derivatives, located_backward):

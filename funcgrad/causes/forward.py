@@ -34,18 +34,17 @@ def _attachment(compared: Comparison, parting: Parting) -> str:
     )
 
 
+def _both_losses(rest: Remainder) -> dict[str, Any]:
+    (a, b), (a_name, b_name) = rest.losses, rest.pair.names
+    return {"a": a, "b": b, "a_name": a_name, "b_name": b_name, "names": rest.open}
+
+
 def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
     compared, (first, *others) = rest.compared, partings
     side, site = compared.sides[first.side], compared.site(first)
     where, share = place_of(compared, first), side.lookup.match(first.origin).share
     facts: dict[str, Any] = {**rest.roles(first.side), "site": str(site), "place": site.place}
-    facts |= {
-        "a": rest.losses[0],
-        "b": rest.losses[1],
-        "a_name": rest.pair.names[0],
-        "b_name": rest.pair.names[1],
-    }
-    facts |= {"share": None if share is None else 1 - share, "names": rest.open}
+    facts |= {**_both_losses(rest), "share": None if share is None else 1 - share}
     claims = ["losses differ"] if rest.losses_agree is False else []
     if compared.is_superset(first):
         claims.append("more values")
@@ -102,7 +101,6 @@ def different_losses(rest: Remainder) -> Remainder:
     """All that is known where the values cannot be followed."""
     if rest.losses_agree is not False:
         return rest
-    facts = {"a": rest.losses[0], "b": rest.losses[1], "names": rest.open}
-    facts |= {"a_name": rest.pair.names[0], "b_name": rest.pair.names[1]}
-    finding = Finding("forward", "the forward pass", ("losses differ", "these differ"), facts)
+    claims = "losses differ", "these differ"
+    finding = Finding("forward", "the forward pass", claims, _both_losses(rest))
     return rest.located(finding).given_up()

@@ -7,10 +7,10 @@ nothing that agrees is computed from it later.
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -49,7 +49,8 @@ class GradientParting:
         if len({place.module for place in places}) == 1:
             return places[0]
         paths = [(place.module or "").split(".") for place in places]
-        return Place(".".join(os.path.commonprefix(paths)) or None, 1, "")
+        shared = takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
+        return Place(".".join(names[0] for names in shared) or None, 1, "")
 
 
 class Side:
@@ -89,10 +90,12 @@ class Side:
                 spoilt.add(key)
             elif (site.weights or site.parents) and of_weights.issuperset(site.parents):
                 of_weights.add(key)  # It only counts once it meets the data.
-            elif (is_live(site) or not followed) and key not in self._healed:
-                if self.lookup.differs(key):
-                    spoilt.add(key)
-                    yield key
+            elif (is_live(site) or not followed) and self._differs_for_good(key):
+                spoilt.add(key)
+                yield key
+
+    def _differs_for_good(self, key: Key) -> bool:
+        return key not in self._healed and self.lookup.differs(key)
 
     def _is_harmless(self, key: Key) -> bool:
         site, parents = self.sites[key], self.live_parents(key)
@@ -111,9 +114,9 @@ class Side:
 
         def sources(key: Key) -> Iterator[Key]:
             for parent in self.sites[key].parents:
-                if self.lookup.differs(parent):
-                    if self.sites[key].moves or parent not in self._healed:
-                        yield parent
+                inherited = self.sites[key].moves or parent not in self._healed
+                if inherited and self.lookup.differs(parent):
+                    yield parent
 
         return min(_closure([first], sources), key=self.order.__getitem__)
 
@@ -137,15 +140,15 @@ class Side:
             self.sites[parting.origin].sample.count > other.sites[partners[0]].sample.count
             or parting.origin != partners[0]
         )
-        return larger and other.lookup.match(partners[0]).share == 1
+        return larger and other.lookup.is_within(partners[0], parting.origin)
 
     @cached_property
     def backward(self) -> GradientParting | None:
         arrivals, agrees = self.lookup.own.arrivals, self.lookup.gradient_agrees
         healed: set[Key] = set()
-        for key in self.sites:
-            if key in arrivals and (healed.intersection(self.live_parents(key)) or agrees(key)):
-                healed.add(key)
+        for k in self.sites:
+            if k in arrivals and (healed.intersection(self.live_parents(k)) or agrees(k)):
+                healed.add(k)
         key = next((k for k in arrivals if k not in healed and agrees(k) is False), None)
         if key is None:
             return None

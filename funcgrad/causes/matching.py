@@ -45,8 +45,19 @@ class Lookup:
         """Whether a site agrees, and could not if what it is computed from were wrong."""
         site = self.own.sites[key]
         values = site.sample.values
-        fine = np.count_nonzero(values != values.astype(np.float32))
+        fine = int(np.count_nonzero(values != values.astype(np.float32)))
         return not site.moves and fine >= _TELLING and self.match(key).share == 1
+
+    def is_within(self, key: Key, holder: Key) -> bool:
+        """Whether one site of the other run has all of this site's values."""
+        own, other = self.own.sites[key].sample, self.other.sites[holder].sample
+        probes = _probes(own)
+        values = own.values[probes[own.keys[probes] < other.limit]]
+        if not len(values):
+            return False
+        reach = _reach(values, self.tolerance)
+        ends = other.values.searchsorted(values + reach, "right")
+        return bool((other.values.searchsorted(values - reach) < ends).all())
 
     def _equals(self, key: Key) -> tuple[Key, ...]:
         """The other run's sites with the same values in the same order."""
@@ -93,7 +104,7 @@ class Lookup:
         found = np.zeros(len(probes), bool)
         found[asked[enough[holders]]] = True
         decided = found | (sample.keys[probes] < self.other.sites[partners[0]].sample.limit)
-        share = np.count_nonzero(found) / np.count_nonzero(decided)
+        share = float(np.count_nonzero(found) / np.count_nonzero(decided))
         # Noise moves a value out of the sample when it changes one of the leading 18 bits.
         if share >= 1 - 2**18 * self.tolerance / 4 and (found.all() or self.tolerance > 1e-9):
             share = 1.0

@@ -160,8 +160,7 @@ class Remainder:
 
     def removed(self, *findings: Finding) -> Remainder:
         """With findings whose removal has led to this remainder."""
-        remaining = self.gap(self.grads[0], self.grads[1])
-        return self.located(*(replace(finding, remaining=remaining) for finding in findings))
+        return self.located(*(replace(finding, remaining=self.gap_now) for finding in findings))
 
     def confirming(self, finding: Finding, how: str = "Without that") -> Remainder:
         """The same, and the finding says what gap is left."""
@@ -187,10 +186,10 @@ class Remainder:
 
     def apart(self, a: Grads, b: Grads, names: Iterable[str] | None = None) -> list[str]:
         """The parameters in which `a` and `b` differ by more than rounding."""
-        pairs = ((k, *alike(a[k], b[k])) for k in (self.names if names is None else names))
         return [
             name
-            for name, x, y in pairs
+            for name in (self.names if names is None else names)
+            for x, y in [alike(a[name], b[name])]
             if not _norm(x - y) <= self.allowed(name, max(_norm(x), _norm(y)))
         ]
 
@@ -207,6 +206,10 @@ class Remainder:
     @property
     def outcome(self) -> str:
         return "not closed" if self.open else "closed"
+
+    @property
+    def gap_now(self) -> float:
+        return self.gap(self.grads[0], self.grads[1])
 
     def gap(self, a: Grads, b: Grads) -> float:
         pairs = [alike(a[name], b[name]) for name in self.names]
@@ -243,7 +246,7 @@ class Remainder:
         evidence = self.judgement.evidence
         if not self.is_exact:
             return 64 * (evidence.unit if evidence.kernels else evidence.precision or evidence.unit)
-        return min(8 * SINGLE, max(1e-11, 1e-4 * self.gap(*self.grads) if self.open else 1.0))
+        return min(8 * SINGLE, max(1e-11, 1e-4 * self.gap_now if self.open else 1.0))
 
     @property
     def losses_agree(self) -> bool | None:

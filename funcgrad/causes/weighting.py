@@ -78,6 +78,10 @@ def shared_curve(rest: Remainder) -> str:
     return next((place for place in a if place in b), "")
 
 
+def _add_up(values: Sequence[float], total: float) -> bool:
+    return abs(sum(values) - total) <= 1e-3 * max(map(abs, [*values, total]))
+
+
 def _mixed(rest: Remainder, side: int, parts: Sequence[Pass], partly: bool = False) -> Remainder:
     factor = rest.factors[side] or 1.0
     target = scaled(rest.grads[1 - side], 1 / factor)
@@ -96,9 +100,8 @@ def _mixed(rest: Remainder, side: int, parts: Sequence[Pass], partly: bool = Fal
             Finding("sample_coupling", f"the loss: {curve}", ("curved mean",))
         ).given_up()
     # Gradients of single samples can be parallel under two different losses. The losses tell.
-    if not counted and values and wanted is not None:
-        if abs(sum(values) - wanted) > 1e-3 * max(map(abs, [*values, wanted])):
-            return rest
+    if not counted and values and wanted is not None and not _add_up(values, wanted):
+        return rest
     grads = scaled(mix(parts, weights), factor)
     after = rest.with_side(side, grads=grads, losses=sum(values) if values else None)
     with suppress(Unavailable):
@@ -146,9 +149,9 @@ def term_weighting(rest: Remainder) -> Remainder:
         kinds = [Pass(line, mix(own, [1.0] * len(own))) for line, own in by_line.items()]
         if len(kinds) > 1 and (after := _weighted_kinds(rest, side, kinds)) is not rest:
             return after
-        if len(terms) > max(len(kinds), len(rest.traces[side].passes)):
-            if (after := _mixed(rest, side, terms)) is not rest:
-                return after
+        finer = len(terms) > max(len(kinds), len(rest.traces[side].passes))
+        if finer and (after := _mixed(rest, side, terms)) is not rest:
+            return after
     return rest
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,3 +30,9 @@ def nodes_of(*tensors: Tensor) -> list[Node]:
 def leaves_of(nodes: Iterable[Node]) -> dict[int, Tensor]:
     """The tensors whose `.grad` a backward pass over `nodes` would write, by id."""
     return {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def metadata(node: Any) -> dict[Any, Any]:
+    """Lives as long as the node does. PyTorch annotates it as a method, which it is not."""
+    table: dict[Any, Any] = node.metadata
+    return table

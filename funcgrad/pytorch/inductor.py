@@ -146,7 +146,8 @@ def compiled_graphs(instead: Callable[[Graph, list[Any]], Any] | None) -> Iterat
 def own_draw(op: Any) -> Callable[..., Tensor] | None:
     """Inductor's random ops give other numbers when they are called than in its kernels."""
     name = str(op).removeprefix("prims.inductor_").removesuffix(".default")
-    return {"seeds": _seeds, "seed": _seed, "random": _random, "randint": _randint}.get(name)
+    draws: dict[str, Any] = {"seeds": _seeds, "seed": _seed, "random": _random, "randint": _randint}
+    return draws.get(name)
 
 
 def _seeds(count: int, device: torch.device) -> Tensor:

@@ -85,7 +85,7 @@ class BlockedAttention:
         return total.masked_fill(total == -math.inf, 0)
 
     def _scores(self, keys: slice) -> Tensor:
-        scores = self._q @ self._k[:, :, keys].mT * self._scale
+        scores: Tensor = self._q @ self._k[:, :, keys].mT * self._scale
         length, count = scores.shape[2], self._k.shape[2]
         bias = self._op.get("attn_bias")
         if bias is not None:

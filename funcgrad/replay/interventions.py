@@ -112,7 +112,8 @@ def nearby_weights(scene: Scene) -> Iterator[None]:
         seen.update(map(id, module.modules()))
 
     seen: set[int] = set()
-    wake(scene.model)
+    for model in scene.holders:
+        wake(model)
     with register_module_forward_pre_hook(wake):  # Replicas of the model must stay equal to it.
         yield
 

@@ -25,6 +25,8 @@ class Scene:
     shadows: Shadows | None
     locator: Locator
     """Follows the run only if it has observers."""
+    holders: Sequence[nn.Module]
+    """`model`, and any model from which it gets its weights."""
 
     def exact(self, tensor: Tensor) -> Tensor:
         """The value behind a tensor. Call it in a hook of the mode, or under `unobserved()`."""

@@ -37,7 +37,8 @@ class Session:
     """Enter it, run the user's code, leave it, and take the `result()`.
 
     It does not protect the user's state: a nudge or an intervention may change the weights.
-    `inputs` are nudged with them, and `hooks` see the ops before the shadows do.
+    `inputs` are nudged with them, and `hooks` see the ops before the shadows do. `origin` is a
+    model from which the code gives `model` its weights.
     """
 
     def __init__(
@@ -47,10 +48,12 @@ class Session:
         params: Mapping[str, Tensor],
         inputs: Sequence[Tensor] = (),
         hooks: Sequence[Hook] = (),
+        origin: nn.Module | None = None,
     ) -> None:
         self._request, self._hooks = request, hooks
-        shadows = _shadows(request, model)
-        self.scene = Scene(model, params, inputs, Mode(), shadows, Locator(model))
+        models = (model,) if origin is None else (origin, model)
+        shadows = _shadows(request, models)
+        self.scene = Scene(model, params, inputs, Mode(), shadows, Locator(model), models)
         self.steps = Steps(self.scene, request.keep)
         self._observed: dict[str, Any] = {}
         self._regions = Regions(self.scene, request)
@@ -137,9 +140,10 @@ class Session:
                 nudge_(tensor, nudge.seed, size)
 
 
-def _shadows(request: Request, model: nn.Module) -> Shadows | None:
+def _shadows(request: Request, models: Sequence[nn.Module]) -> Shadows | None:
     if request.precision is None:
         return None
     dtype = getattr(torch, request.precision)
-    weights = [local_tensor(p) for p in model.parameters() if p.layout == torch.strided]
+    held = (p for model in models for p in model.parameters())
+    weights = [local_tensor(p) for p in held if p.layout == torch.strided]
     return Shadows(dtype, weights, request.nudge, request.follow)

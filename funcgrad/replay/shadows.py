@@ -246,7 +246,7 @@ def _holds(real: Tensor, wide: Tensor) -> bool:
     """Whether `real` is `wide`, rounded. Blocks that stay in the cache are faster."""
     if real.numel() <= BLOCK:
         return torch.equal(real, wide.to(real.dtype))
-    dim = max(range(real.ndim), key=lambda d: real.stride(d) * (real.size(d) > 1))
+    dim = max(range(real.ndim), key=lambda d: real.stride(d) * (real.shape[d] > 1))
     step = max(1, real.size(dim) * BLOCK // real.numel())
     return all(map(_holds, real.split(step, dim), wide.split(step, dim)))
 

@@ -71,7 +71,8 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "clips midway": ("{route} clips .grad with {function} between its backward passes.", _CLIP),
     "clips": ("{route} clips .grad with {function} at the end.", _CLIP),
     "clip differently": (
-        "both routes clip .grad with {function} at the end, but to other limits or in other groups.",
+        "both routes clip .grad with {function} at the end, but to other limits or in other "
+        "groups.",
         _CLIP,
     ),
     "clips before an edit": (
@@ -125,7 +126,8 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "edits": ("{route} changes what backward delivered to {names:list}.", _SAME_EDIT),
     "factor": ("every gradient of {b_name} is {factor:.7g} times that of {a_name}{fraction}.",),
     "local factor": (
-        "for {names:list}, the gradient of {b_name} is {factor:.7g} times that of {a_name}{fraction}.",
+        "for {names:list}, the gradient of {b_name} is {factor:.7g} times that of "
+        "{a_name}{fraction}.",
     ),
     "rescale the loss": (
         "",
@@ -135,8 +137,9 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "others agree": (
         "The other gradients agree.",
-        "Leave the loss's scale as it is. If {a_name} is what you mean, {verb} only those gradients "
-        "of {b_name} by {by:.7g}, or find what reaches them in every pass or on every rank.",
+        "Leave the loss's scale as it is. If {a_name} is what you mean, {verb} only those "
+        "gradients of {b_name} by {by:.7g}, or find what reaches them in every pass or on every "
+        "rank.",
     ),
     "equals": ("That equals {equals}.",),
     "equal weights": (
@@ -221,7 +224,8 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         _LOOK,
     ),
     "gradient differs": (
-        "going back from the loss, the first gradient that differs is that of the result of {site}.",
+        "going back from the loss, the first gradient that differs is that of the result of "
+        "{site}.",
         "Look at each use of that result: one may be missing, or count twice.",
     ),
     "gradients differ": ("the losses agree, and the gradients of {names:list} differ.", _LOOK),

@@ -97,7 +97,8 @@ class Step:
 
     @property
     def faults(self) -> list[Finding]:
-        seen = [f for source in (*self.surveys, *self.aftermaths) for f in source.faults]
+        seen = [f for survey in self.surveys for f in survey.faults]
+        seen += [f for aftermath in self.aftermaths for f in aftermath.faults]
         return list({(f.code, f.claims): f for f in reversed(seen)}.values())[::-1]
 
     def unsynced(self, tolerance: float) -> list[Finding]:

@@ -48,6 +48,8 @@ class RouteSource:
     always: tuple[Intervention, ...] = ()
     communicates: bool = False
     """Whether DistributedDataParallel is live, so that every rank has to run the route."""
+    origin: nn.Module | None = None
+    """The model that holds `params`, if the route gives `model` its weights from there."""
     _unwritten: set[int] = field(default_factory=set, init=False, compare=False)
     """Large tensors that the working run left alone. The replay, which needs the most memory,
     does not copy them, and its journal undoes a write that it makes after all."""
@@ -77,7 +79,10 @@ class RouteSource:
         request = replace(request, interventions=tuple(others))
         route = self.plain if self.plain and request.observers else self.route
         with source.sandbox(request) as (batch, journal):
-            with Session(request, self.model, self.params, tensors_in(batch), [journal]) as session:
+            inputs = tensors_in(batch)
+            with Session(
+                request, self.model, self.params, inputs, [journal], self.origin
+            ) as session:
                 route(self.model, batch)
             run = session.result()
         return replace(run, left_out=(*run.left_out, *self._bypassed()))
@@ -85,7 +90,7 @@ class RouteSource:
     @contextmanager
     def sandbox(self, request: Request | None = None) -> Iterator[tuple[Any, Journal]]:
         """Yields a copy of the batch, while the model holds copies and has no gradients."""
-        found = reach(self.model, self.route, *self.neighbours)
+        found = reach(self.model, self.route, self.origin, *self.neighbours)
         shared = self._unwritten if request == REPLAY else set()
         with preserved(found, self.communicates), stand_ins(found, shared=shared) as unchanged:
             batch = private_copy(self.batch, _own)

@@ -113,7 +113,7 @@ def _copies(tensors: Sequence[Tensor], shared: Collection[int]) -> dict[int, Ten
     for tensor in tensors:
         plain = type(tensor) in (Tensor, nn.Parameter)
         groups[(storage_key(tensor), tensor.dtype) if plain else id(tensor)].append(tensor)
-    copies = {}
+    copies: dict[int, Tensor] = {}
     for group in groups.values():
         first = group[0].detach()
         if all(id(tensor) in shared for tensor in group):

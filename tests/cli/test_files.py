@@ -36,6 +36,32 @@ def assert_read_as(run, path, grads):
     return report
 
 
+def sharded(homes=None, encoding="utf-8"):
+    save_file({"fc.weight": W}, "b-1.safetensors")
+    save_file({"fc.bias": B}, "b-2.safetensors")
+    homes = homes or {"fc.weight": "b-1.safetensors", "fc.bias": "b-2.safetensors"}
+    Path("b.index.json").write_text(json.dumps({"weight_map": homes}, indent=2), encoding)
+    return "b.index.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_sharded_index(run, encoding):
+    assert len(assert_read_as(run, sharded(encoding=encoding), GRADS).parameters) == 2
+
+
+@pytest.mark.parametrize(
+    ("homes", "words"),
+    [
+        ({"fc.bias": "gone.safetensors"}, "'gone.safetensors', which is not beside it"),
+        ({"fc.bias": "b-1.safetensors"}, "does not hold it"),
+        ({"fc.bias": "b.index.json"}, "which is an index"),
+        (["fc.bias"], "without a weight_map"),
+    ],
+)
+def test_a_bad_index(run, homes, words):
+    assert words in run(f"diff {sharded(homes)} b-1.safetensors").refusal
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_format(run, name):
     WRITERS[name](dict(reversed(GRADS.items())), name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from funcgrad.gradients.rows.factors import Convolution, Lookup, Term, by_expert
 
@@ -48,7 +49,7 @@ def _convolution(grad: Tensor, images: Tensor, conv: Convolution, shape: torch.S
     uneven = [side for before, after in reversed(conv.padding) for side in (0, after - before)]
     if any(uneven):
         images = F.pad(images, uneven)
-    kernels = torch.nn.grad.conv1d_weight, torch.nn.grad.conv2d_weight, torch.nn.grad.conv3d_weight
+    kernels = conv1d_weight, conv2d_weight, conv3d_weight
     options = conv.stride, padding, conv.dilation, conv.groups
     part: Tensor = kernels[len(conv.kernel) - 1](images, shape, grad, *options)
     return part.contiguous()

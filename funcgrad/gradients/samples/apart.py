@@ -132,7 +132,7 @@ class Parts:
             leaves = [c[i].detach().requires_grad_(x) for c, x in zip(columns, needs, strict=True)]
             table = {id(tensor): leaf for tensor, leaf in zip(inputs, leaves, strict=True)}
             mode, handles = self._alone_mode(own, table)
-            args, kwargs = map_tensors(lambda t, table=table: table.get(id(t), t), arguments)
+            args, kwargs = map_tensors(partial(_from_table, table), arguments)
             versions = [version(tensor) for tensor in table.values()]
             given = Snapshot(reach(_NO_MODULE, args, kwargs))
             with slots.filled(table):
@@ -296,3 +296,7 @@ def _stacked(results: list[Any]) -> tuple[Any, list[Tensor]]:
     with torch.no_grad():
         each = zip(*map(tensors_in, results), strict=True)
         return results[0], [torch.stack(tensors) for tensors in each]
+
+
+def _from_table(table: dict[int, Tensor], tensor: Tensor) -> Tensor:
+    return table.get(id(tensor), tensor)

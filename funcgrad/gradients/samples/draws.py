@@ -24,7 +24,7 @@ SEEDED = "the loss seeds or restores its own random numbers"
 def may_draw(func: Any) -> bool:
     if isinstance(func, FunctionType) or is_custom_op(func):
         return True
-    op = getattr(torch.ops.aten, getattr(func, "__name__", "").partition(".")[0], None)
+    op: Any = getattr(torch.ops.aten, getattr(func, "__name__", "").partition(".")[0], None)
     overloads = op.overloads() if hasattr(op, "overloads") else []
     return any(torch.Tag.nondeterministic_seeded in getattr(op, name).tags for name in overloads)
 

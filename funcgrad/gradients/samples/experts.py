@@ -57,7 +57,7 @@ class _RoutedProduct(torch.autograd.Function):
 
 def routed_product(x: Tensor, stack: Tensor, route: Tensor, anchor: Tensor | None = None) -> Tensor:
     """`stack` gets no gradient. The result requires grad if `x` or `anchor` does."""
-    out: Tensor = _RoutedProduct.apply(x, stack, route, anchor)
+    out: Tensor = _RoutedProduct.apply(x, stack, route, anchor)  # type: ignore[no-untyped-call]
     return out
 
 

@@ -86,9 +86,7 @@ class TappingMode(StatelessMode):
         self, outputs: Sequence[Tensor], wanted: Sequence[Tensor], cotangents: Sequence[Tensor]
     ) -> tuple[Tensor | None, ...]:
         """A backward pass in which hooks and `autograd.Function`s are watched as well."""
-        found: tuple[Tensor | None, ...]
-        found = self.run(lambda: _grad(outputs, wanted, cotangents, allow_unused=True))
-        return found
+        return tuple(self.run(lambda: _grad(outputs, wanted, cotangents, allow_unused=True)))
 
 
 class SampleMode(TappingMode):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -139,6 +139,7 @@ class Session:
             return rows, losses
 
         vectorized = partial(self._vectorized, batch, n, random_state, obstacles)
+        engines: dict[str, Callable[[], tuple[dict[str, Rows], Tensor]]]
         engines = {"vmap": vectorized, "loop": loop}
         (rows, losses), ran = first_that_works(engines, self.engine, self.model, "per_sample_grads")
         if obstacles and ran.name == "vmap":

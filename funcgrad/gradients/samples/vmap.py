@@ -89,7 +89,7 @@ class VectorizedPass:
                 return self._in_chunks(batch, n, chunk_size, math.inf)
             budget, known = working_budget(self._device), footprints_of(self._model)
             shapes = tuple(tensor.shape[1:] for tensor in tensors_in(batch))
-            code = getattr(self._loss_fn, "__code__", type(self._loss_fn))
+            code: object = getattr(self._loss_fn, "__code__", type(self._loss_fn))
             key = code, shapes, self._model.training, tuple(self._params)
             size = known[key].chunk_size(n, budget, self._device) if key in known else n
             try:
@@ -223,7 +223,7 @@ class VectorizedPass:
             self._footprint = self._planned(forward, total)
             if not self._footprint.fits(budget):
                 raise OverBudget
-            results = []
+            results: list[Tensor] = []
             for name, kind, tensors in _gradients(forward):
                 owners.append((name, kind, len(tensors)))
                 results += tensors

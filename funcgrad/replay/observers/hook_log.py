@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from funcgrad.pytorch.graph import metadata
 from funcgrad.pytorch.private import accumulate_hooks, gradient_hooks, unobserved
 from funcgrad.pytorch.source import Place, is_users
 from funcgrad.replay.scene import Scene
@@ -35,12 +36,12 @@ class HookCalls:
 @contextmanager
 def hook_log(scene: Scene) -> Iterator[dict[str, HookCalls]]:
     log: dict[str, HookCalls] = {}
-    on_leaves: dict[int, Counter[str]] = {}
+    on_leaves: dict[object, Counter[str]] = {}
 
     def wrap(name: str, hook: Hook, tensor: Tensor) -> Hook:
         with unobserved():
             node, slot = tensor.grad_fn, (id(log), tensor.output_nr)
-        counts = (on_leaves if node is None else node.metadata).setdefault(
+        counts = (on_leaves if node is None else metadata(node)).setdefault(
             id(tensor) if node is None else slot, Counter()
         )
         calls = log.setdefault(name, HookCalls(scene.locator.here(), node is None))

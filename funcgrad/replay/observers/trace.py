@@ -46,7 +46,8 @@ UNOBSERVED = Trace(Backwards(opaque=True), Ops())
 
 @contextmanager
 def trace(scene: Scene, in_full: bool = False) -> Iterator[Trace]:
-    replicas = Replicas(scene.model, scene.params)
+    # A model that gets its weights from another hands its gradients back by a backward pass.
+    replicas = Replicas(scene.model, {} if scene.holders[1:] else scene.params)
     values = ValueLog(scene) if in_full else None
     backward = BackwardLog(scene, replicas, values)
     observed = Trace(backward.log, op_log(scene), scene.locator.group_sizes)

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from funcgrad.pytorch.graph import nodes_of
+from funcgrad.pytorch.graph import metadata, nodes_of
 from funcgrad.pytorch.private import (
     argument_names,
     backward_calls,
@@ -208,14 +208,14 @@ class ValueLog:
         if memory.weight is not None:
             return []
         slot = self._name, tensor.output_nr
-        call = None if node is None else node.metadata.get(slot)
+        call = None if node is None else metadata(node).get(slot)
         if call is None:
             call = memory.views.get(_layout(tensor))
             if call is None or (node is not None and (call.in_graph or custom_function(node))):
                 call = self._unseen(tensor, call or memory.writer, place)
                 memory.views[_layout(tensor)] = call
             if node is not None:
-                node.metadata[slot], call.in_graph = call, True
+                metadata(node)[slot], call.in_graph = call, True
         overwritten = memory.writer is not None and memory.writer.time > call.time
         return [call, memory.writer] if overwritten and memory.writer else [call]
 
@@ -287,7 +287,7 @@ class ValueLog:
         if leaf is not None:
             with unobserved():
                 return self._of(leaf).views.get(_layout(leaf)) if _is_plain(leaf) else None
-        call: _Call | None = node.metadata.get((self._name, output))
+        call: _Call | None = metadata(node).get((self._name, output))
         return call
 
     def _arrived(self, node: Node, grads: Sequence[Tensor | None]) -> None:

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from funcgrad.inputs.names import WRAPPERS, without_wrappers
 from funcgrad.report.tables import listing
 from funcgrad.sources.files.read import UNNAMED, GradientFile
-
-_WRAPPERS = ("module", "_orig_mod")
 
 
 def aligned(files: Sequence[GradientFile]) -> list[GradientFile]:
@@ -19,7 +18,7 @@ def aligned(files: Sequence[GradientFile]) -> list[GradientFile]:
         label = next((own for own in names if own != [UNNAMED]), [UNNAMED])
         names = [label if own == [UNNAMED] else own for own in names]
     if any(set(own) != set(names[0]) for own in names):
-        names = [_without_wrappers(own) for own in names]
+        names = [without_wrappers(own) for own in names]
     for file, own in zip(files, names, strict=True):
         _require_same_names(files[0], names[0], file, own)
     result = [_renamed(file, own, names[0]) for file, own in zip(files, names, strict=True)]
@@ -36,15 +35,10 @@ def aligned(files: Sequence[GradientFile]) -> list[GradientFile]:
 
 def _without_prefix(names: list[str]) -> list[str]:
     """Drop the wrappers that all names share. One that only some have may be a real submodule."""
-    for wrapper in _WRAPPERS:
+    for wrapper in WRAPPERS:
         if all(name.startswith(f"{wrapper}.") for name in names):
             return _without_prefix([name.partition(".")[2] for name in names])
     return names
-
-
-def _without_wrappers(names: list[str]) -> list[str]:
-    bare = [".".join(p for p in name.split(".") if p not in _WRAPPERS) for name in names]
-    return bare if len(set(bare)) == len(names) else names
 
 
 def _require_same_names(

@@ -1,4 +1,4 @@
-"""Any file of gradients as one flat mapping. Its first bytes tell the format, not its suffix."""
+"""Any file of gradients as one flat mapping. Its first bytes tell a binary format."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from funcgrad.sources.files.limits import BadFile, cut_short, require_loadable
 from funcgrad.sources.files.numpy_file import read_npy, read_npz
 from funcgrad.sources.files.safetensors_file import Provenance, read_safetensors
+from funcgrad.sources.files.shards import read_shards
 from funcgrad.sources.files.torch_file import LEGACY_MAGIC, read_legacy_torch, read_torch
 from funcgrad.state.memory import TooLargeError
 
@@ -59,6 +60,8 @@ def _load(path: Path, stream: IO[bytes]) -> tuple[Any, Provenance | None]:
     stream.seek(0)
     if not head:
         raise BadFile("is empty. Save the gradients again.")
+    if path.suffix.lower() == ".json":
+        return read_shards(path, _shard), None
     if head.startswith(b"\x93NUMPY"):
         return read_npy(stream, size), None
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -70,6 +73,16 @@ def _load(path: Path, stream: IO[bytes]) -> tuple[Any, Provenance | None]:
     if head.startswith(b"version https://git-lfs"):
         raise BadFile("is a Git LFS pointer, not the data. Run git lfs pull.")
     raise BadFile(f"is in no format that funcgrad reads: it starts with {head[:12]!r}. {_FORMS}")
+
+
+def _shard(path: Path) -> Any:
+    with path.open("rb") as stream:
+        if path.suffix.lower() == ".json":
+            raise BadFile(f"names {path.name!r} as a shard, which is an index. Save them again.")
+        try:
+            return _load(path, stream)[0]
+        except BadFile as error:
+            raise BadFile(f"has a shard {path.name!r} that {error}") from None
 
 
 def _load_zip(stream: IO[bytes]) -> Any:

@@ -1,0 +1,1 @@
+"""A second model that takes its weights from the first."""
