@@ -2,6 +2,8 @@ import random
 
 import pytest
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 @pytest.fixture(autouse=True)
@@ -9,3 +11,13 @@ def _seeded():
     torch.set_num_threads(1)  # The suite runs in two processes, and its tensors are tiny.
     torch.manual_seed(0)
     random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_mode_is_left():
+    def modes():
+        return _get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
+
+    before = modes()
+    yield
+    assert modes() == before

@@ -17,7 +17,7 @@ import numpy as np
 from funcgrad.causes.matching import Lookup, is_live
 from funcgrad.pytorch.source import Place
 from funcgrad.replay.observers.sampling import Use
-from funcgrad.replay.observers.values import GIVEN, Key, Site, Values
+from funcgrad.replay.observers.values import GIVEN, Key, Site, Values, in_use
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,14 @@ class Side:
 
     def is_superset(self, parting: Parting, other: Side) -> bool:
         """Whether this run has all of the other's values there, and more."""
-        partners = self.lookup.match(parting.origin).partners
-        larger = bool(partners) and (
-            self.sites[parting.origin].sample.count > other.sites[partners[0]].sample.count
-            or parting.origin != partners[0]
+        share, partners = self.lookup.match(parting.origin)
+        larger = (
+            share != 1
+            and bool(partners)
+            and (
+                self.sites[parting.origin].sample.count > other.sites[partners[0]].sample.count
+                or parting.origin != partners[0]
+            )
         )
         return larger and other.lookup.is_within(partners[0], parting.origin)
 
@@ -172,6 +176,7 @@ class Comparison:
     def __init__(
         self, a: Values, b: Values, tolerance: float, factor: float, losses_agree: bool
     ) -> None:
+        a, b = in_use(a), in_use(b)
         self.sides = (
             Side(0, Lookup(a, b, tolerance, 1 / factor), losses_agree),
             Side(1, Lookup(b, a, tolerance, factor), losses_agree),
@@ -187,6 +192,9 @@ class Comparison:
         found = [parting for parting in found if not parting.harmless] or found
         if len(found) < 2:
             return found
+        for parting in found:
+            if step := self._skipped(parting):
+                return [step, parting]
         b, a = found
         if _is_same_call(self.site(a), self.site(b)):
             b, a = (
@@ -195,6 +203,24 @@ class Comparison:
         if self.is_superset(a) != self.is_superset(b):
             return [a, b] if self.is_superset(b) else [b, a]
         return [a, b] if self._precedes(a, b) else [b, a]
+
+    def _skipped(self, parting: Parting) -> Parting | None:
+        """A step that only the other run takes between a shared value and this op."""
+        own, other = self.sides[parting.side], self.sides[1 - parting.side]
+        code = parting.first._replace(line="")
+        twins = [key for key in other.sites if key._replace(line="") == code]
+        if parting.origin != parting.first or parting.harmless or not twins:
+            return None
+        inputs = other.live_parents(parting.first if parting.first in twins else twins[0])
+        shared = [set(own.lookup.equals(key)) for key in own.live_parents(parting.first)]
+        unread = {key for keys in shared if keys.isdisjoint(inputs) for key in keys}
+        steps = [
+            key
+            for key in other.ancestors(inputs)
+            if unread.intersection(other.sites[key].parents) and other.lookup.differs(key)
+        ]
+        step = max(steps, key=other.order.__getitem__, default=None)
+        return step and Parting(other.side, step, step)
 
     def holds_in(self, looser: Comparison) -> bool:
         """Whether the first difference is also one at a wider tolerance."""

@@ -467,3 +467,19 @@ def backward_calls(around: Callable[[Any, bool, Callable[[], Any]], Any]) -> Ite
         yield
     finally:
         variable._execution_engine = engine
+
+
+@contextmanager
+def leaving_no_mode() -> Iterator[None]:
+    """A mode that is left inside a backward pass comes back when the engine restores its thread."""
+    functions, dispatches = (
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+    )
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_function_stack() > functions:
+            torch._C._pop_torch_function_stack()
+        while torch._C._len_torch_dispatch_stack() > dispatches:
+            torch._C._pop_torch_dispatch_stack(None)

@@ -85,6 +85,18 @@ class Values:
     losses: set[Key] = field(default_factory=set)
 
 
+def in_use(log: Values) -> Values:
+    """Without what is computed and then dropped, or only logged."""
+    used = {*log.arrivals, *log.losses}
+    stack = list(used)
+    while stack:
+        new = set(log.sites[stack.pop()].parents) - used
+        used |= new
+        stack += new
+    sites = {key: site for key, site in log.sites.items() if key in used}
+    return replace(log, sites=sites) if log.arrivals else log
+
+
 def joined(logs: Sequence[Values]) -> Values:
     """Of ranks whose gradients are averaged."""
     whole = Values()

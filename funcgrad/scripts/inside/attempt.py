@@ -27,7 +27,8 @@ class Attempt:
         self.inputs = Inputs()
         self.passes = 0
         self.python_draws = False
-        self.has_finite_losses = True
+        self.is_sound = True
+        """Whether the losses are finite, and what `.grad` held before the step."""
         self._first: nn.Module | None = None
         self._random: RandomState | None = None
         self.session.__enter__()
@@ -52,13 +53,15 @@ class Attempt:
                 self.inputs.note(_most_telling(tensors))
 
     def note_backward(self, roots: Any, accumulates: bool) -> None:
+        params = () if self.passes else self.session.scene.params.values()
         self.passes += accumulates
         self._note_draws()
         if transform_level():
             return
         with unobserved():
-            losses = [local_tensor(root) for root in tensors_in(roots)]
-            self.has_finite_losses &= all(bool(loss.isfinite().all()) for loss in losses)
+            stale = [p.grad for p in params if p.grad is not None and not p.grad.is_sparse]
+            tensors = map(local_tensor, [*tensors_in(roots), *stale])
+            self.is_sound &= all(bool(tensor.isfinite().all()) for tensor in tensors)
 
     def take_as_exact(self, storages: Any) -> None:
         """Samples are given, not rounded constants of the script."""

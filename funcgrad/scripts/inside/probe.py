@@ -307,7 +307,7 @@ class Probe:
         """An overflow that a smaller scale will cure is no fault, and no step."""
         if self._scout is None:
             return self._skips >= self._plan.skips
-        is_curable = attempt.has_finite_losses and (self._scout.clipping.scale or 1) > 2
+        is_curable = attempt.is_sound and (self._scout.clipping.scale or 1) > 2
         return not (ended.is_void and is_curable)
 
     def _finish(self, attempt: Attempt, ended: Round) -> None:

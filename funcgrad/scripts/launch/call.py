@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.optim import Optimizer
 
-from funcgrad.pytorch.private import load_compiler
+from funcgrad.pytorch.private import leaving_no_mode, load_compiler
 from funcgrad.scripts.folder import Start, receive
 from funcgrad.scripts.inside.probe import Probe, wait_for_the_end
 from funcgrad.scripts.journal import Journal
@@ -52,6 +52,7 @@ class Call:
                 preserved(found),
                 stand_ins(found),
                 _hidden(output),
+                leaving_no_mode(),
                 _probed(start, found) as probe,
                 _interrupted_when_over(start, timeout, overdue),
             ):
