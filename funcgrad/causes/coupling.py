@@ -14,7 +14,7 @@ from funcgrad.causes.matching import Lookup, common
 from funcgrad.causes.remainder import Remainder
 from funcgrad.causes.weighting import shared_curve
 from funcgrad.replay.observers.sampling import Sample
-from funcgrad.replay.observers.values import Key
+from funcgrad.replay.observers.values import Key, Site
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.request import Intervention
 from funcgrad.runs.run import Unavailable
@@ -43,16 +43,16 @@ def regrouped_at(compared: Comparison) -> Parting | None:
             k for k in site.parents if len(side.sites[k].sample.values)
         ]
         alike = all(
-            any(
-                other.sites[k].shape == side.sites[key].shape
-                and other.sites[k].calls == side.sites[key].calls
-                for k in side.lookup.equals(key)
-            )
+            _extent(side.sites[key]) in [_extent(other.sites[k]) for k in side.lookup.equals(key)]
             for key in inputs
         )
-        if not alike or site.calls != twin.calls:
+        if not alike or _extent(site) != _extent(twin):
             return parting
     return None
+
+
+def _extent(site: Site) -> tuple[tuple[int, ...], int]:
+    return site.shape, site.calls
 
 
 def _settings(arguments: dict[str, object]) -> dict[str, object]:
@@ -104,7 +104,7 @@ def sample_coupling(rest: Remainder) -> Remainder:
     where, site = place_of(rest.compared, parting), rest.compared.site(parting)
     if math.prod(site.shape) == 1 and (curve := shared_curve(rest)):
         return rest.located(
-            Finding("sample_coupling", f"the loss: {curve}", ("curved mean",))
+            Finding("sample_coupling", f"{curve}, in the loss", ("curved mean",))
         ).given_up()
     rows = [sum(trace.group_sizes) for trace in rest.traces]
     largest = [max(trace.group_sizes, default=0) for trace in rest.traces]

@@ -24,6 +24,8 @@ def clipping(rest: Remainder) -> Remainder:
     misplaced = [finding for finding in moved if finding.claims != ("clips",)]
     if not moved or (after.open and len(clips) == 2 and not misplaced):
         return after  # Both clip at the end, which only blurs the real cause.
+    if not misplaced and after.gap_now > 2 * rest.gap_now:
+        return rest  # The other route does the like by hand.
     finding = (misplaced or moved)[0]
     if len(clips) == 2 and not misplaced:
         finding = replace(finding, claims=("clip differently",))
@@ -72,8 +74,9 @@ def grad_edited(rest: Remainder) -> Remainder:
         midway = any(clip and clip.claims == ("clips midway",) for clip in clips)
         if midway or after.gap_now < before / 2 or weighting(after) is not after:
             return _blame(rest, sides, after)
-    if (1, 0) in without and _clip(rest, 0) and _clip(rest, 1):
-        return without[1, 0]
+    both = without.get((1, 0))
+    if both and (both.gap_now > 2 * before or (_clip(rest, 0) and _clip(rest, 1))):
+        return both  # Edits that are alike only blur the real cause.
     return rest
 
 

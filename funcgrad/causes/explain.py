@@ -56,7 +56,11 @@ def _factor(rest: Remainder) -> Remainder:
 
 def _counted_factor(rest: Remainder) -> Remainder:
     """Under equal losses, the place in the backward pass says more than the factor."""
-    return rest if rest.losses_agree else local_factor(rest)
+    if rest.losses_agree or (after := local_factor(rest)) is rest:
+        return rest
+    # A wrong derivative may take a common factor out of the layers before it.
+    repaired = wrong_derivatives(rest)
+    return after if repaired is rest else repaired
 
 
 _DEALT = (grad_edited, uneven_means, uneven_weights, regrouped, located_backward)

@@ -16,9 +16,8 @@ def place_of(compared: Comparison, parting: Parting) -> str:
     if site.place.module is not None:
         return str(site)
     inner = [key for key in side.sites if key.module is not None]
-    return (
-        f"the loss: {site}" if inner and parting.origin not in side.ancestors(inner) else str(site)
-    )
+    is_last = inner and parting.origin not in side.ancestors(inner)
+    return f"{site}, in the loss" if is_last else str(site)
 
 
 def _attachment(compared: Comparison, parting: Parting) -> str:
@@ -71,10 +70,9 @@ def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
                 facts |= {"argument": name, "ours": ours, "theirs": theirs}
                 claims.append("other argument")
         if first.origin not in compared.sides[other.side].sites and other.origin not in side.sites:
-            named = sorted(partings, key=lambda parting: parting.side)
             if twin.place.module != site.place.module:
                 where = "; ".join(
-                    f"{rest.pair.names[p.side]}: {place_of(compared, p)}" for p in named[::-1]
+                    f"{rest.pair.names[p.side]}: {place_of(compared, p)}" for p in partings
                 )
     if attachment := _attachment(compared, first):
         claims.append("attached")

@@ -190,11 +190,11 @@ class Comparison:
         """Each run's parting, if it has one. The one that says most comes first."""
         found = [parting for side in (1, 0) if (parting := self.sides[side].forward())]
         found = [parting for parting in found if not parting.harmless] or found
-        if len(found) < 2:
-            return found
         for parting in found:
             if step := self._skipped(parting):
                 return [step, parting]
+        if len(found) < 2:
+            return found
         b, a = found
         if _is_same_call(self.site(a), self.site(b)):
             b, a = (
@@ -205,22 +205,27 @@ class Comparison:
         return [a, b] if self._precedes(a, b) else [b, a]
 
     def _skipped(self, parting: Parting) -> Parting | None:
-        """A step that only the other run takes between a shared value and this op."""
+        """A step that only the other run takes, between a shared value and code that both run."""
         own, other = self.sides[parting.side], self.sides[1 - parting.side]
-        code = parting.first._replace(line="")
-        twins = [key for key in other.sites if key._replace(line="") == code]
-        if parting.origin != parting.first or parting.harmless or not twins:
+        if parting.origin != parting.first or parting.harmless:
             return None
-        inputs = other.live_parents(parting.first if parting.first in twins else twins[0])
-        shared = [set(own.lookup.equals(key)) for key in own.live_parents(parting.first)]
-        unread = {key for keys in shared if keys.isdisjoint(inputs) for key in keys}
-        steps = [
-            key
-            for key in other.ancestors(inputs)
-            if unread.intersection(other.sites[key].parents) and other.lookup.differs(key)
-        ]
-        step = max(steps, key=other.order.__getitem__, default=None)
-        return step and Parting(other.side, step, step)
+        moved = {key._replace(line=""): key for key in reversed(other.sites)}
+        for key in sorted(own.ancestors([parting.first]), key=own.order.__getitem__):
+            twin = key if key in other.sites else moved.get(key._replace(line=""))
+            if twin is None or twin in own.lookup.equals(key):
+                continue
+            inputs = other.live_parents(twin)
+            shared = [set(own.lookup.equals(parent)) for parent in own.live_parents(key)]
+            unread = {k for keys in shared if keys.isdisjoint(inputs) for k in keys}
+            steps = [
+                k
+                for k in (other.ancestors(inputs) if unread else ())
+                if unread.intersection(other.sites[k].parents) and other.lookup.differs(k)
+            ]
+            if steps:
+                step = max(steps, key=other.order.__getitem__)
+                return Parting(other.side, step, step)
+        return None
 
     def holds_in(self, looser: Comparison) -> bool:
         """Whether the first difference is also one at a wider tolerance."""

@@ -36,20 +36,20 @@ def missing_gradient(rest: Remainder) -> Remainder:
         for search in searches:
             with suppress(Unavailable):
                 if (after := search(rest)) is not rest:
-                    return _as_one(finding, listing(lost, 2), after)
+                    return _as_one(finding, after, bool(place))
         others = tuple(name for name in rest.names if name not in lost)
         rest = replace(rest, names=others).located(finding)
     return rest
 
 
-def _as_one(missing: Finding, names: str, after: Remainder) -> Remainder:
+def _as_one(missing: Finding, after: Remainder, is_placed: bool) -> Remainder:
     """The last finding is why the gradients are missing."""
     why = after.findings[-1]
     claims = [claim for claim in why.claims if claim != "these differ"]
     facts = {**why.facts, "lost": missing.facts["names"], "loser": missing.facts["route"]}
-    finding = Finding(
-        missing.code, f"{names}; {why.where}", ("missing because", *claims), facts, why.remaining
-    )
+    where = missing.where if is_placed and why.where.startswith("detach") else None
+    where = where or f"{listing(missing.facts['names'], 2)}; {why.where}"
+    finding = Finding(missing.code, where, ("missing because", *claims), facts, why.remaining)
     return replace(after, findings=(*after.findings[:-1], finding))
 
 

@@ -44,7 +44,7 @@ def _numbers(rest: Remainder) -> Iterator[tuple[float, str]]:
         for (what, line), values in counts_of(trace).items():
             if line and what != DIVISOR:
                 yield sum(values), f"the {sum(values):g} {what} at {line}"
-    for side in (1, 0):
+    for side in () if rest.is_reweighted else (1, 0):  # Or it would find funcgrad's own weights.
         for (how, line), values in rest.traces[side].ops.scalings.items():
             if len(set(values)) == 1 and values[0] > 0:
                 own = f"the {values[0]:g} by which {pair.names[side]} {how} its loss at {line}"
@@ -107,6 +107,8 @@ def _rescaled(rest: Remainder, after: Remainder, c: float, names: list[str]) -> 
     claims, facts = factor_facts(rest, c, names)
     where = "every parameter" if claims[0] == "factor" else listing(names)
     finding = Finding("scale", where, (*claims, "rescale the loss"), facts)
+    if not rest.traces[1].passes:  # There is no loss to rescale, as in a file.
+        return after.removed(finding)
     return after.confirming(finding, "With the loss rescaled")
 
 
@@ -127,7 +129,8 @@ def loss_factor(rest: Remainder) -> Remainder:
     cured = [name for name in rest.open if name not in still]
     if not cured or not still <= set(rest.open):
         return rest
-    return _rescaled(rest, _with_loss_times(rest, a / b), b / a, cured)
+    after = _with_loss_times(rest, a / b)
+    return rest if set(cured) & set(after.open) else _rescaled(rest, after, b / a, cured)
 
 
 def local_factor(rest: Remainder) -> Remainder:

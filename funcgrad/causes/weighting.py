@@ -97,7 +97,7 @@ def _mixed(rest: Remainder, side: int, parts: Sequence[Pass], partly: bool = Fal
     wanted = rest.losses[1 - side]
     if not counted and (curve := shared_curve(rest)):  # No fixed weights would cure that.
         return rest.located(
-            Finding("sample_coupling", f"the loss: {curve}", ("curved mean",))
+            Finding("sample_coupling", f"{curve}, in the loss", ("curved mean",))
         ).given_up()
     # Gradients of single samples can be parallel under two different losses. The losses tell.
     if not counted and values and wanted is not None and not _add_up(values, wanted):
@@ -164,7 +164,9 @@ def _weighted_kinds(rest: Remainder, side: int, kinds: list[Pass]) -> Remainder:
     if not wrong:
         return rest
     said = [
-        f"{line} counts {1 / c:.7g} times as much" if c else f"{line} is there only"
+        f"{line} counts {1 / c:.7g} times as much"
+        if c
+        else f"{line} is missing from {rest.pair.names[1 - side]}"
         for line, c in wrong
     ]
     facts = {

@@ -151,7 +151,8 @@ def _hear(
         for function in (reference or _with_private_gradients(fn), fn)
     )
     name = "the reference" if reference else "a contiguous copy of the gradient"
-    report = examine(Pair((a, b), (name, _BACKWARD)), (), faults, causes=reference is not None)
+    pair = Pair((a, b), (name, _BACKWARD), may_vanish=True)
+    report = examine(pair, (), faults, causes=reference is not None)
     if reference is not None or report.verdict is not Verdict.MISMATCH or faults:
         return report
     return replace(report, causes=(worded(Finding("backward", "fn", ("layout matters",))),))

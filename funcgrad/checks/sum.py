@@ -53,6 +53,7 @@ def check_sum(
     and works out whether the batch's loss is their sum or their mean. The judged sum uses `method`,
     by default the one by which `.grad` accumulates; `report.sums` has all five.
 
+    >>> import torch
     >>> def losses(model, x):
     ...     return {"fit": model(x).square().mean(), "decay": model.weight.square().sum()}
     >>> check_sum(nn.Linear(3, 2), losses, torch.randn(8, 3)).ok

@@ -107,6 +107,8 @@ class Evidence:
     """Whether B had no working run of its own, and is taken to round as A does."""
     doubtful: bool = False
     """Whether the runs may not have had the same weights, data or draws."""
+    may_vanish: bool = False
+    """Whether gradients that are all zero are an answer."""
     done: Mapping[Experiment, int] = field(default_factory=dict)
     refused: frozenset[Experiment] = frozenset()
 

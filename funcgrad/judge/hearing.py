@@ -75,7 +75,7 @@ def judge(pair: Pair, faults: int = 0) -> Judgement:
 
 def hear(pair: Pair, faults: int = 0) -> Judgement:
     working = base = _both(pair, WORKING)
-    evidence = replace(measuring.first_evidence(working), faults=faults)
+    evidence = replace(measuring.first_evidence(working), faults=faults, may_vanish=pair.may_vanish)
     refusals = {}
     while isinstance(wanted := decide(evidence), Experiment):
         count = evidence.done.get(wanted, 0)

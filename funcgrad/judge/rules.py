@@ -93,7 +93,7 @@ def _ruling(evidence: Evidence) -> Ruling:
         if not _is_certain(evidence):
             return Ruling(Verdict.INCONCLUSIVE, "unprobed" if evidence.vouched else "unvouched")
         return Ruling(Verdict.MISMATCH)
-    if evidence.precision and not evidence.norm and evidence.identical:
+    if evidence.precision and evidence.identical and not (evidence.norm or evidence.may_vanish):
         return Ruling(Verdict.INCONCLUSIVE, "empty")
     if evidence.identical and not flushed(evidence, 0):
         return Ruling(Verdict.IDENTICAL)

@@ -86,7 +86,7 @@ def compiled_calls(around: Around, disposable: bool) -> Iterator[None]:
         caller = sys._getframe(1)
         if callback in (None, False) or caller.f_code.co_name != "compile_wrapper":
             # Dynamo switches itself off around each graph that its rewritten code calls.
-            if running and caller.f_back is not None and caller.f_back.f_code in originals:
+            if running and _code_calling(caller) in originals:
                 for call, _ in running.values():
                     call.graphs += 1
             return choose(callback)
@@ -110,6 +110,18 @@ def compiled_calls(around: Around, disposable: bool) -> Iterator[None]:
         frames._callback_from_stance, frames._maybe_set_eval_frame = choose, switch
         for _, stack in reversed(running.values()):
             stack.close()
+
+
+def _code_calling(frame: FrameType) -> CodeType:
+    """A backend may return its graph as a module, whose call takes a few frames."""
+    files = (
+        nn.Module.__call__.__code__.co_filename,
+        nn.modules.module.__file__,
+        frame.f_code.co_filename,
+    )
+    while frame.f_back is not None and frame.f_code.co_filename in files:
+        frame = frame.f_back
+    return frame.f_code
 
 
 class _Filter:

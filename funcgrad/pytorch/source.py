@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,6 +24,7 @@ from torch.autograd.graph import Node
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import (
     called_by_autograd_engine,
+    custom_function,
     next_sequence_number,
     running_node,
     sequence_number,
@@ -32,6 +34,7 @@ from funcgrad.pytorch.private import (
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_DECORATORS = re.compile("wrap|decorat|^inner$|^_fn$|^__")
 
 
 def is_ours(path: str) -> bool:
@@ -101,8 +104,8 @@ def called_function() -> str:
             break
         # Decorators give the outermost frames names that the user never wrote.
         inner = frame.f_code.co_name
-        if frame.f_code.co_filename.startswith(_TORCH) and not inner.startswith(("_", "wrap")):
-            name = inner
+        if frame.f_code.co_filename.startswith(_TORCH) and not _DECORATORS.search(inner):
+            name = inner.lstrip("_")
     return name
 
 
@@ -221,8 +224,11 @@ class Locator:
         end = next_sequence_number()
         if not self._ends or end > self._ends[-1]:
             self._ends.append(end)
-            in_backward = running_node() is not None
-            self._places.append(self.running() if in_backward else self.here(_applying_line()))
+            node = running_node()
+            place = self.here(_applying_line()) if node is None else self.running()
+            if node is not None and custom_function(node):  # It recomputes, as a checkpoint does.
+                place = replace(place, line=current_line())
+            self._places.append(place)
 
     def mark_of(self, node: Node) -> int:
         return bisect.bisect_right(self._ends, sequence_number(node))

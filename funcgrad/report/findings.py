@@ -31,7 +31,7 @@ _CONTIGUOUS = "Call .contiguous() on grad_output."
 _CLAIMS: dict[str, tuple[str, ...]] = {
     **audit_claims.CLAIMS,
     **compiled_claims.CLAIMS,
-    "closed": ("{how}, the gap is {remaining:gap}.",),
+    "closed": ("{how}, the routes agree: the gap is {remaining:gap}.",),
     "not closed": ("{how}, a gap of {remaining:gap} remains.",),
     "these differ": ("The gradients of {names:list} differ.",),
     "draws differ": ("the routes draw different random numbers.", _RANDOM),
@@ -124,7 +124,7 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         _SAME_EDIT,
     ),
     "edits": ("{route} changes what backward delivered to {names:list}.", _SAME_EDIT),
-    "factor": ("every gradient of {b_name} is {factor:.7g} times that of {a_name}{fraction}.",),
+    "factor": ("{b_name} is {factor:.7g} times {a_name}{fraction}.",),
     "local factor": (
         "for {names:list}, the gradient of {b_name} is {factor:.7g} times that of "
         "{a_name}{fraction}.",
@@ -230,7 +230,7 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "gradients differ": ("the losses agree, and the gradients of {names:list} differ.", _LOOK),
     "losses differ": (
-        "the losses differ: {a:.10g} in {a_name} and {b:.10g} in {b_name}.",
+        "the total losses differ: {a:.10g} in {a_name} and {b:.10g} in {b_name}.",
         _COMPARE,
     ),
     "values part": (

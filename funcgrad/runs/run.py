@@ -119,6 +119,8 @@ class Pair:
     """Whether the gradients are taken as they would be without clipping."""
     dealt: bool = False
     """Whether the sides are the same code, with the samples grouped differently."""
+    may_vanish: bool = False
+    """Whether gradients that are all zero are an answer, as a function's are at a kink."""
 
     def run(self, side: int, request: Request) -> Run:
         run = self.sources[side].run(request.under(*self.interventions))

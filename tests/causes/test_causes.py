@@ -34,6 +34,12 @@ def clip(model):
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
 
+def clip_by_hand(model):
+    norm = torch.stack([parameter.grad.norm() for parameter in model.parameters()]).norm()
+    for parameter in model.parameters():
+        parameter.grad.mul_(0.01 / (norm + 1e-6))
+
+
 def halve(model):
     for parameter in model.parameters():
         parameter.grad.data.div_(2)
@@ -223,8 +229,15 @@ MISMATCHES = {
         full(),
         accumulated(last=clip),
         classifier,
-        ["grad_edited", "scale"],
+        ["grad_edited"],
         "clip_grad_norm_",
+    ),
+    "clipped by hand": (
+        accumulated(count=1, last=clip),
+        accumulated(divisor=1, last=clip_by_hand),
+        classifier,
+        ["scale"],
+        "is 3 times",
     ),
     "both clip": (
         accumulated(count=1, last=clip),
@@ -244,7 +257,7 @@ MISMATCHES = {
         full(),
         accumulated(last=halve),
         classifier,
-        ["grad_edited", "scale"],
+        ["grad_edited"],
         "test_causes.py",
     ),
     "never cleared": (full(), never_cleared, classifier, ["grad_edited"], "3, 2 and 1 times"),
@@ -254,7 +267,7 @@ MISMATCHES = {
         accumulated(through(lambda h: h * 1.0001)),
         classifier,
         ["forward"],
-        "input of module '2'",
+        "mul at test_causes.py",
     ),
     "mode": (full(), full(in_eval), lambda: classifier(batch_norm), ["forward"], "module '1'"),
     "extra term": (full(), accumulated(decayed), classifier, ["forward"], "missing from route A"),

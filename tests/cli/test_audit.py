@@ -10,7 +10,9 @@ SCRIPTS = Path(__file__).parent.parent / "audit" / "scripts"
 def test_a_failed_audit_as_json_and_as_a_page(run):
     for name in ("plain.py", "toy.py"):
         shutil.copy(SCRIPTS / name, name)
-    result = run(f"audit --json --html page.html -- {sys.executable} plain.py --bug stale")
+    result = run(
+        f"audit --json --html page.html -- {sys.executable} plain.py --bug stale --scale 1024"
+    )
     assert (result.status, result.report.causes[0].code) == (1, "grad_edited")
     assert result.report.audited.startswith("step 1, with 8 samples")
     assert "Audited" in Path("page.html").read_text()

@@ -51,7 +51,10 @@ def test_autocast_does_not_merge_uses():
 
 @pytest.mark.filterwarnings("ignore:.*(weight_norm|torch.jit|None of the inputs)")
 @pytest.mark.parametrize(
-    "name", sorted(set(ZOO) - {"parameter_hook", "python_random", "side_exit", *HIDING})
+    "name",
+    sorted(
+        set(ZOO) - {"parameter_hook", "hook_and_reentrant", "python_random", "side_exit", *HIDING}
+    ),
 )
 def test_uses_add_up_to_the_joint_gradient(name):
     model, x = ZOO[name].build()

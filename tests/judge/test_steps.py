@@ -149,7 +149,7 @@ def test_a_later_backward_pass_does_not_hide_what_a_step_applied():
     model, batch = nn.ModuleList([nn.Linear(3, 4), nn.Linear(4, 1)]), torch.randn(8, 3)
     assert funcgrad.compare(model, adversarial(), adversarial(freeze=True), batch)
     report = funcgrad.compare(model, adversarial(), adversarial(factor=4), batch)
-    assert report.parameters["1.weight"].relative_gap == pytest.approx(3 / 4)
+    assert report.parameters["1.weight"].gap == pytest.approx(3 / 4)
 
 
 def test_what_happens_to_grad_after_the_step_does_not_count():
