@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funcgrad.causes.locator import Comparison
 from funcgrad.judge import rules, unreplayed
-from funcgrad.judge.allowances import SINGLE, allowances
+from funcgrad.judge.allowances import SINGLE, allowances, sensitivities
 from funcgrad.judge.hearing import Judgement
 from funcgrad.replay.observers.passes import Pass, alike, mix
 from funcgrad.replay.observers.trace import UNOBSERVED, Trace
@@ -75,6 +75,10 @@ class Remainder:
             allowed = {name: slack * f.norm for name, f in evidence.figures.items()}
         else:
             names, allowed = list(evidence.figures), allowances(evidence)
+            # Beside a large bug, a cache's rounding is not measured. It shows once that is gone.
+            for name, reach in sensitivities(evidence).items() if evidence.constants.cached else ():
+                f = evidence.figures[name]
+                allowed[name] = max(allowed[name], min(reach * f.norm, f.replay_gap / 2))
         rest = Remainder(judgement, judgement.pair, allowed, tuple(names))
         try:
             return rest.under()

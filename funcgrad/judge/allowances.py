@@ -127,7 +127,8 @@ def sensitivities(evidence: Evidence) -> dict[str, float]:
     for name, f in evidence.figures.items():
         kernels = f.response(Experiment.KERNELS).routes
         responses = {**f.responses, Experiment.KERNELS: Response(kernels, sum(kernels))}
-        apart = replace(f, gap_error=max(f.gap_error, sum(f.errors)), responses=responses)
+        gap_error = max(f.gap_error, sum(f.errors))
+        apart = replace(f, replay_gap=0.0, gap_error=gap_error, responses=responses)
         if f.norm:
             noise = own_noise(f, evidence, top) + measured_noise(apart, evidence, persistent=False)
             result[name] = noise / f.norm

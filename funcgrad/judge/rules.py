@@ -89,6 +89,8 @@ def _ruling(evidence: Evidence) -> Ruling:
     ordinary = Verdict.IDENTICAL if evidence.identical else Verdict.ROUNDING
     if mismatched(evidence):
         if followed and _strays(evidence) and not mismatched(followed):
+            if _is_blind(followed):
+                return Ruling(Verdict.INCONCLUSIVE, "blind")
             return Ruling(ordinary, "strayed")
         if not _is_certain(evidence):
             return Ruling(Verdict.INCONCLUSIVE, "unprobed" if evidence.vouched else "unvouched")

@@ -23,6 +23,8 @@ from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import COMPILE
 
 _aten = torch.ops.aten
+_OFF_CENTRE = 0.75
+"""For a uniform or a normal draw. Zero would erase the term that it multiplies, with any bug."""
 _NEARBY = 2.0**-7
 """Well below a usual initial weight, and well inside float16's range."""
 
@@ -55,8 +57,8 @@ def _expectation(op: Op, draw: Tensor) -> Any:
     if op.name == "bernoulli":
         return op.get("p", op.args[0])
     if op.name in ("normal", "normal_"):
-        return op.get("mean", 0.0)
-    return 0 if "randn" in op.name or not draw.is_floating_point() else 0.75
+        return op.get("mean", 0.0) + _OFF_CENTRE * op.get("std", 1.0)
+    return _OFF_CENTRE if draw.is_floating_point() else 0
 
 
 @contextmanager

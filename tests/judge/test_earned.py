@@ -211,3 +211,34 @@ def test_the_experts_grouped_products_are_replayed(shapes):
         sum((x @ y).float().sin().sum() for x, y in zip(lefts, rights, strict=True)).backward()
 
     assert judged(grouped, looped, (model, ())).replay_gap < 1e-14
+
+
+@pytest.mark.parametrize(("factor", "ok"), [(1.0, True), (1.1, False)])
+def test_allowed_randomness_keeps_the_term_that_noise_multiplies(factor, ok):
+    def sampled(factor):
+        def route(model, x):
+            mean, spread = model(x).chunk(2, 1)
+            (mean + factor * spread.exp() * torch.randn_like(mean)).square().sum().backward()
+
+        return route
+
+    model, x = nn.Linear(3, 4), torch.randn(8, 3)
+    assert funcgrad.compare(model, sampled(1.0), sampled(factor), x, allow="randomness").ok == ok
+
+
+@pytest.mark.parametrize("distance", [0.3, 0.03, 0.003])
+@pytest.mark.parametrize("factor", [1.5, 4])
+def test_a_cached_teacher_hides_no_factor_however_close_the_student(distance, factor):
+    teacher = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 10)).bfloat16()
+    student, x = copy.deepcopy(teacher), torch.randn(32, 16).bfloat16()
+    for parameter in student.parameters():
+        parameter.data *= 1 + distance * torch.randn_like(parameter)
+    cache = teacher.requires_grad_(False)(x)
+
+    def live(model, x):
+        (model(x) - teacher(x)).square().mean().backward()
+
+    def cached(model, x):
+        (factor * (model(x) - cache).square().mean()).backward()
+
+    assert not funcgrad.compare(student, live, cached, x)
