@@ -69,11 +69,10 @@ def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
                 name = "the operand" if key in ("self", "other") else key
                 facts |= {"argument": name, "ours": ours, "theirs": theirs}
                 claims.append("other argument")
-        if first.origin not in compared.sides[other.side].sites and other.origin not in side.sites:
-            if twin.place.module != site.place.module:
-                where = "; ".join(
-                    f"{rest.pair.names[p.side]}: {place_of(compared, p)}" for p in partings
-                )
+        shared = first.origin in compared.sides[other.side].sites or other.origin in side.sites
+        if not shared and twin.place.module != site.place.module:
+            places = (f"{rest.pair.names[p.side]}: {place_of(compared, p)}" for p in partings)
+            where = "; ".join(places)
     if attachment := _attachment(compared, first):
         claims.append("attached")
         facts["node"] = attachment
