@@ -15,7 +15,7 @@ import torch
 import transformers
 from tabulate import tabulate
 
-from field import trainers, variants
+from field import embeddings, post_training, private, trainers, variants
 from field.settled import SETTLED
 
 SCRIPTS = Path(__file__).with_name("findings")
@@ -39,10 +39,11 @@ def outcome_of(name, check):
 def main(words):
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     counts, scripts = Counter(), set()
-    for group in (trainers, variants):
+    for group in (trainers, variants, post_training, embeddings, private):
         for name, check in group.cases():
             if not words or any(word in name for word in words):
                 counts[name.partition(":")[0], outcome_of(name, check)] += 1

@@ -101,6 +101,8 @@ class Side:
         site, parents = self.sites[key], self.live_parents(key)
         if math.prod(site.shape) > 1:
             return bool(parents) and all(self.lookup.gradient_agrees(p) for p in parents)
+        if not (self.lookup.own.arrivals and self.lookup.other.arrivals):
+            return True  # A sum over other groups, for all that can be told without gradients.
         place = replace(site.place, call=1)
         return all(
             self.lookup.gradient_agrees(parent, use, scaled=True)

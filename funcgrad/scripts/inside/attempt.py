@@ -16,6 +16,7 @@ from funcgrad.replay.session import Session
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run
 from funcgrad.scripts.inputs import Inputs
+from funcgrad.scripts.inside.generation import Generation
 from funcgrad.scripts.inside.model import Model
 from funcgrad.state.randomness import RandomState
 
@@ -31,7 +32,9 @@ class Attempt:
         """Whether the losses are finite, and what `.grad` held before the step."""
         self._first: nn.Module | None = None
         self._random: RandomState | None = None
+        self._generation = Generation(self.session.scene)
         self.session.__enter__()
+        self.session.scene.mode.add(self._generation)
         for hook in hooks:  # Outside the interventions, to see the ops as the script calls them.
             self.session.scene.mode.add(hook)
 
@@ -40,6 +43,7 @@ class Attempt:
 
     def note_call(self, module: nn.Module, arguments: Any) -> None:
         """The first module that runs with gradients on is given the samples."""
+        self._generation.note_call()
         with unobserved():
             tensors = [local_tensor(t) for t in tensors_in(arguments)]
             tensors = [t for t in tensors if t.layout == torch.strided and not t.is_nested]

@@ -169,7 +169,7 @@ class Probe:
             self._scout.flow.mark(slot, batch)
         if threading.current_thread() is self._trainer:
             self._follow()
-            if self._is_fed or self._scout is not None:
+            if self._is_fed or self._scout is not None or not self._feed():
                 self._begin()
         if self._attempt is not None:
             self._attempt.take_as_exact(storages)
