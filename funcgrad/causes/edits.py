@@ -13,6 +13,17 @@ from funcgrad.runs.finding import Finding
 from funcgrad.runs.request import Intervention
 
 _UNCLIPPED = Intervention("without_clipping")
+_STILL = Intervention("still_weights")
+
+
+def moving_weights(rest: Remainder) -> Remainder:
+    """An optimizer steps too early, or a teacher's average moves with each micro-batch."""
+    for side in () if _STILL in rest.pair.interventions else (1, 0):
+        own, other = (rest.traces[s].weight_writes for s in (side, 1 - side))
+        if own and not other and side in rest.moved(after := rest.under(_STILL)):
+            finding = Finding("forward", own[0], ("weights move",), rest.roles(side))
+            return after.confirming(finding, "With the weights held still")
+    return rest
 
 
 def clipping(rest: Remainder) -> Remainder:
@@ -24,7 +35,8 @@ def clipping(rest: Remainder) -> Remainder:
     misplaced = [finding for finding in moved if finding.claims != ("clips",)]
     if not moved or (after.open and len(clips) == 2 and not misplaced):
         return after  # Both clip at the end, which only blurs the real cause.
-    if not misplaced and after.gap_now > 2 * rest.gap_now:
+    by_hand = len(clips) == 1 and all(f is not None and 0 < f < 1 for f in rest.factors)
+    if not misplaced and (after.gap_now > 2 * rest.gap_now or (by_hand and after.open)):
         return rest  # The other route does the like by hand.
     finding = (misplaced or moved)[0]
     if len(clips) == 2 and not misplaced:
@@ -93,6 +105,11 @@ def _blame(rest: Remainder, sides: Sequence[int], after: Remainder) -> Remainder
     side = next((s for s in sides if rest.factors[s] is None), sides[0])
     clip = None if _UNCLIPPED in rest.pair.interventions else _clip(rest, side)
     how = "Without that" if len(sides) == 1 else "Without the edits of both routes"
+    if len(sides) == 2 and None not in rest.factors:
+        side = int(_clip(rest, 1) is None)
+        facts = {**rest.roles(side), "factor": rest.factors[side], "theirs": rest.factors[1 - side]}
+        where = _describe(rest, side).where
+        return after.confirming(Finding("grad_edited", where, ("rescale differently",), facts), how)
     return after.confirming(clip or _describe(rest, side), how)
 
 

@@ -17,7 +17,7 @@ from funcgrad.causes.backward import (
 from funcgrad.causes.compiled import compiled
 from funcgrad.causes.coupling import sample_coupling
 from funcgrad.causes.dealing import regrouped, uneven_means, uneven_weights
-from funcgrad.causes.edits import clipping, grad_edited
+from funcgrad.causes.edits import clipping, grad_edited, moving_weights
 from funcgrad.causes.forward import attached_loss, different_losses, located_forward
 from funcgrad.causes.hooks import hooks
 from funcgrad.causes.missing import missing_gradient
@@ -69,6 +69,7 @@ _SEARCHES: tuple[Search, ...] = (
     *(
         randomness,
         python_randomness,
+        moving_weights,
         hooks,
         missing_gradient,
         clipping,

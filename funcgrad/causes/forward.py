@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from funcgrad.causes.locator import Comparison, Parting
@@ -38,6 +39,13 @@ def _both_losses(rest: Remainder) -> dict[str, Any]:
     return {"a": a, "b": b, "a_name": a_name, "b_name": b_name, "names": rest.open}
 
 
+def _other_arguments(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+    """A number that one call spells out may be just what the other gets by default."""
+    both = {**a, **b}
+    unclear = {key for key in a.keys() ^ b.keys() if isinstance(both[key], float)}
+    return [key for key in both if a.get(key) != b.get(key) and key not in unclear]
+
+
 def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
     compared, (first, *others) = rest.compared, partings
     side, site = compared.sides[first.side], compared.site(first)
@@ -47,10 +55,10 @@ def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
     claims = ["losses differ"] if rest.losses_agree is False else []
     if compared.is_superset(first):
         claims.append("more values")
-    elif share == 1:
+    elif share == 1 and site.moves:
         claims.append("other order")
     else:
-        claims.append("some values part" if share and share > 0.02 else "values part")
+        claims.append("some values part" if share and 0.02 < share < 1 else "values part")
     for other in others:
         twin = compared.site(other)
         facts |= {"other_site": str(twin), "other_place": twin.place}
@@ -59,12 +67,7 @@ def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
         elif other.origin != first.origin:
             claims.append("other values part")
         if twin.op == site.op:
-            keys = [
-                k
-                for k in {**site.arguments, **twin.arguments}
-                if site.arguments.get(k) != twin.arguments.get(k)
-            ]
-            for key in keys[:1]:
+            for key in _other_arguments(site.arguments, twin.arguments)[:1]:
                 ours, theirs = (s.arguments.get(key, "the default") for s in (site, twin))
                 name = "the operand" if key in ("self", "other") else key
                 facts |= {"argument": name, "ours": ours, "theirs": theirs}

@@ -65,6 +65,11 @@ class Side:
     def _healed(self) -> set[Key]:
         return self.ancestors(k for k in self.sites if k in self._agreed or self.lookup.proves(k))
 
+    @cached_property
+    def _feeding(self) -> set[Key]:
+        """What some result of more than one dimension is computed from."""
+        return self.ancestors(key for key, site in self.sites.items() if len(site.shape) > 1)
+
     def ancestors(self, keys: Iterable[Key]) -> set[Key]:
         return _closure(keys, lambda key: self.sites[key].parents)
 
@@ -99,10 +104,10 @@ class Side:
 
     def _is_harmless(self, key: Key) -> bool:
         site, parents = self.sites[key], self.live_parents(key)
+        if not (self.lookup.own.arrivals and self.lookup.other.arrivals):
+            return key not in self._feeding  # A loss over other groups, for all that can be told.
         if math.prod(site.shape) > 1:
             return bool(parents) and all(self.lookup.gradient_agrees(p) for p in parents)
-        if not (self.lookup.own.arrivals and self.lookup.other.arrivals):
-            return True  # A sum over other groups, for all that can be told without gradients.
         place = replace(site.place, call=1)
         return all(
             self.lookup.gradient_agrees(parent, use, scaled=True)
@@ -192,9 +197,12 @@ class Comparison:
         """Each run's parting, if it has one. The one that says most comes first."""
         found = [parting for side in (1, 0) if (parting := self.sides[side].forward())]
         found = [parting for parting in found if not parting.harmless] or found
+        if len(found) == 1 and not self.sides[found[0].side].lookup.own.arrivals:
+            return []  # With no gradients to follow, it may be work on the gradients themselves.
         for parting in found:
             if step := self._skipped(parting):
-                return [step, parting]
+                return [step, self._selected(parting)]
+        found = list(map(self._selected, found))
         if len(found) < 2:
             return found
         b, a = found
@@ -205,6 +213,14 @@ class Comparison:
         if self.is_superset(a) != self.is_superset(b):
             return [a, b] if self.is_superset(b) else [b, a]
         return [a, b] if self._precedes(a, b) else [b, a]
+
+    def _selected(self, parting: Parting) -> Parting:
+        """A ReLU, a clamp or a mask makes no new value, so that it only shows in the next op."""
+        side = self.sides[parting.side]
+        start = None if parting.harmless else side.misplaced(parting.origin)
+        if start is None or side.sites[start].moves or not side.live_parents(start):
+            return parting
+        return replace(parting, origin=start) if side.lookup.match(start).share == 1 else parting
 
     def _skipped(self, parting: Parting) -> Parting | None:
         """A step that only the other run takes, between a shared value and code that both run."""
@@ -256,6 +272,8 @@ class Comparison:
             own_code = any(use not in others for use in parting.uses)
             return parting.hooked and not parting.uses, own_code, bool(parting.uses)
 
+        if not all(side.lookup.own.arrivals for side in self.sides):
+            return None
         found = [parting for side in (1, 0) if (parting := self.sides[side].backward)]
         for side in self.sides:  # What differs further from the loss is a consequence.
             times = {key: i for i, key in enumerate(side.lookup.own.arrivals)}

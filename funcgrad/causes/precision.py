@@ -69,9 +69,9 @@ def ill_conditioned(judgement: Judgement) -> list[Finding]:
         return []
     route = "each route" if both else judgement.pair.names[side]
     facts = {"route": route, "error": max(errors), "factor": factor, "place": where}
-    if factor > 2:
+    if factor > WORSE:
         return [Finding("ill_conditioned", where, ("inaccurate", "amplified"), facts)]
-    where = "the sums that form the parameters' gradients"
+    where = "no single step" if factor > 2 else "the sums that form the parameters' gradients"
     return [Finding("ill_conditioned", where, ("inaccurate",), facts)]
 
 

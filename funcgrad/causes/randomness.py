@@ -19,10 +19,24 @@ def randomness(rest: Remainder) -> Remainder:
         matters = not calm.open if shuffles else any(map(calm.apart, rest.grads, calm.grads))
         if matters:
             side, draw = odd
-            claim = "draws again" if draw.in_backward else "draws differ"
+            for own in (1, 0):
+                if (again := _redrawn(rest, own)) is not None:
+                    side, draw = own, again
+            claim = "draws again" if draw.in_backward or _redrawn(rest, side) else "draws differ"
             finding = Finding("randomness", draw.place.of(""), (claim,), rest.roles(side))
             return calm.confirming(finding, "With the randomness off")
     return rest
+
+
+def _redrawn(rest: Remainder, side: int) -> Draw | None:
+    """A draw that one route alone first makes without gradients, and then anew with them."""
+    own, other = (rest.traces[s].ops.draws for s in (side, 1 - side))
+    early = [draw for draw in own if not draw.in_graph and draw.place.module is not None]
+    sites = {(draw.place.module, draw.mark[0]) for draw in early}
+    sites -= {(draw.place.module, draw.mark[0]) for draw in other if not draw.in_graph}
+    marks = {draw.mark for draw in early}
+    later = (d for d in own if d.in_graph and (d.place.module, d.mark[0]) in sites)
+    return next((draw for draw in later if draw.mark not in marks), None)
 
 
 def _first_odd(draws: list[list[Draw]]) -> tuple[int, Draw] | None:

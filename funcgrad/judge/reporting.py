@@ -6,7 +6,14 @@ import math
 
 from funcgrad.judge import rules
 from funcgrad.judge.allowances import DOUBLE, SINGLE, allowances, errors_of, sensitivities
-from funcgrad.judge.damage import RUINED, damaged_sides, is_damaged, relative_errors, zero_on_paper
+from funcgrad.judge.damage import (
+    RUINED,
+    WORSE,
+    damaged_sides,
+    is_damaged,
+    relative_errors,
+    zero_on_paper,
+)
 from funcgrad.judge.evidence import Evidence, Experiment, Figures
 from funcgrad.judge.hearing import NEARBY, Judgement
 from funcgrad.report.data import Report
@@ -38,7 +45,7 @@ _NOTES = {
     "funcgrad.save_gradients(model, route, batch, 'a.safetensors'), which also writes "
     "a.float64.safetensors. Then add --replay a.float64.safetensors b.float64.safetensors.",
 }
-_PRECISION_NAMES = {DOUBLE: "float64", SINGLE: "float32"}
+_DTYPES = {DOUBLE: "float64", SINGLE: "float32", 2.0**-11: "float16", 2.0**-8: "bfloat16"}
 
 
 def report_of(judgement: Judgement) -> Report:
@@ -161,7 +168,7 @@ def _basis(judgement: Judgement) -> str:
     kernels = list(dict.fromkeys(k for run in judgement.runs for k in run.kernels))
     text = (
         f"both routes were run again {'' if kernels else 'entirely '}in "
-        f"{_PRECISION_NAMES[evidence.precision]}, and compared parameter by parameter."
+        f"{_DTYPES[evidence.precision]}, and compared parameter by parameter."
     )
     if refusal:
         text = f"{refusal}, so {text}"
@@ -198,7 +205,13 @@ def _notes(judgement: Judgement) -> list[str]:
                 f"In {names[side]}, .grad is None instead of zero for {listing(only)}. "
                 "Optimizers skip such a parameter, weight decay and momentum included."
             )
-    error = max(relative_errors(evidence))
+    errors, coarser = relative_errors(evidence), int(evidence.units[1] > evidence.units[0])
+    error = max(errors)
+    if evidence.units[0] != evidence.units[1] and errors[coarser] > WORSE * errors[1 - coarser]:
+        notes.append(
+            f"Only {names[coarser]} computes in {_DTYPES.get(evidence.unit, 'a narrow dtype')}, "
+            f"and has {digits_text(errors[coarser])}."
+        )
     if error > RUINED and not ruling.reason:
         notes.append(f"Both have {digits_text(error)}: they share the same rounding errors.")
     return notes

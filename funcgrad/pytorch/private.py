@@ -30,6 +30,8 @@ update_scale = torch._amp_update_scale_
 class TorchDispatchMode(_DispatchMode):
     """Sees every op below autograd, those of the backward pass too."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -288,6 +290,8 @@ def written_names(op: Any) -> tuple[str, ...]:
 @cache
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
     """The kernel of an op that only calls other ops. Inference mode shows those to a mode whole."""
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return partial(_higher_order, op)
     if op.namespace == "fsdp":  # Copies, written in Python once for all devices.
         return partial(op._op_dk, _C.DispatchKey.CPU)
     key = _C.DispatchKey.CompositeImplicitAutograd
@@ -299,6 +303,21 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     if not has(key) or has("CPU") or has("CompositeExplicitAutograd"):
         return None
     return partial(op._op_dk, key)
+
+
+def _higher_order(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Such as `cond` or flex attention. Their plain kernels assert that no mode is watching."""
+    kernel = op.py_kernels.get(_C.DispatchKey.CompositeExplicitAutograd)
+    if kernel is None:
+        with unobserved():
+            return op(*args, **kwargs)
+    scope, name = getattr(kernel, "__globals__", {}), "_get_current_dispatch_mode"
+    asked = {name: scope[name]} if name in scope else {}
+    scope.update(dict.fromkeys(asked, lambda: None))
+    try:
+        return kernel(*args, **kwargs)
+    finally:
+        scope.update(asked)
 
 
 def is_faking() -> bool:

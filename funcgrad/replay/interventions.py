@@ -19,6 +19,7 @@ from funcgrad.replay import repairs
 from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.hook_log import without_hook
+from funcgrad.replay.observers.weight_writes import WeightWrites
 from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import COMPILE
 
@@ -134,6 +135,7 @@ INTERVENTIONS: dict[str, Callable[..., AbstractContextManager[Any]]] = {
     "reweighted": repairs.Reweighted,
     "without_ties": repairs.WithoutTies,
     "without_clipping": repairs.without_clipping,
+    "still_weights": lambda scene: nullcontext(WeightWrites(scene, dropped=True)),
     "without_hook": without_hook,
     COMPILE: lambda *_: nullcontext(),  # `replay.compiled` carries it out.
 }

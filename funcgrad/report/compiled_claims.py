@@ -38,6 +38,8 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "aot autograd": (
         "The stage is AOTAutograd: backend='aot_eager' shows it, and backend='eager' does not.",
+        "If that code calls a custom op, test its mutates_args and its fake kernel with "
+        "torch.library.opcheck. If not, keep it out with torch.compiler.disable, and report it.",
     ),
     "backend": (
         "The stage is the backend {backend!r}: with backend='aot_eager' it is right.",
@@ -53,7 +55,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     "option": ("With the option {option} it is right.", "Compile with options={option}."),
     "added ops": ("That takes {added:list} out of the graph.",),
     "compiled draws": (
-        "the compiled code of {route} draws other random numbers than eager code does.",
+        "in {route}, the compiler draws other random numbers than eager code does.",
         "Compare with the randomness off: allow=['randomness']. Different masks alone are no bug "
         "in training.",
     ),

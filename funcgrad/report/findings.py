@@ -17,10 +17,13 @@ _RANDOM = (
     "training."
 )
 _CLIP = "Clip once, after the last backward pass, and in the same way in both routes."
-_SAME_EDIT = "Remove the edit, or make it in both routes."
+_SAME_EDIT = "Make the same edits in both routes, or none."
 _IN_GRAPH = "Keep this step in the graph."
 _COMPARE = "Compare the routes' code there: data, modes, constants, masks and reductions."
-_LOOK = "Look there for an autograd.Function, a hook, a detach, or a write through .data."
+_LOOK = (
+    "Look there for an autograd.Function, a hook, a detach, a write through .data, or a gradient "
+    "that is taken without create_graph=True."
+)
 _SAFE_RANGE = (
     "Keep that op's input in its safe range, with a clamp, an epsilon or a wider dtype. A branch "
     "that torch.where or a mask discards still takes part in backward."
@@ -37,7 +40,8 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "draws differ": ("the routes draw different random numbers.", _RANDOM),
     "draws again": (
         "{route} draws new random numbers when it recomputes its forward pass.",
-        "Restore the random state before recomputing: checkpoint(preserve_rng_state=True).",
+        "Restore the random state before recomputing, as checkpoint(preserve_rng_state=True) does. "
+        "Otherwise the gradient belongs to neither pass.",
     ),
     "python draws": (
         "the routes draw different numbers from Python's or NumPy's generator, and the gradient "
@@ -79,6 +83,17 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "{route} clips .grad with {function} before it changes .grad again at {line}, so the limit "
         "applies to other numbers than in {other}.",
         "Clip last, after every rescaling and reduction of .grad.",
+    ),
+    "rescale differently": (
+        "both routes rescale .grad at the end, as clipping does: {route} by {factor:.7g}, and "
+        "{other} by {theirs:.7g}.",
+        "Compare how each computes its factor. A norm over all parameters is the root of the sum "
+        "of their squared norms.",
+    ),
+    "weights move": (
+        "{route} changes weights between its backward passes, so its later passes run on other "
+        "weights than {other} does.",
+        "Step the optimizer, and update any average of the weights, once after the last pass.",
     ),
     "hook runs again": (
         "the gradient hook {hook} runs {ours:times} for one tensor in {route}, and {theirs:times} "
@@ -164,7 +179,8 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "term weights": (
         "the routes weigh the terms of the loss differently. In {route}, against {other}, the term "
         "{terms}.",
-        "Give each term the same total weight in both routes, auxiliary losses and penalties too.",
+        "Decide what weight each term should have, and give it that in both routes. A backward() "
+        "that was only meant to find an input's gradient adds a term: use torch.autograd.grad.",
     ),
     "coupled": (
         "in {site}, a sample's result depends on the other samples, and the routes group them "
@@ -264,8 +280,8 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "Keep the sum in a wider dtype; for micro-batches, use funcgrad.Accumulator.",
     ),
     "underflows": (
-        "in {route}, values fall below the range of {dtype}: {share:.0%} of an op's entries "
-        "become zero, and its result is {error:.0%} wrong.",
+        "in {route}, values fall below the range of {dtype}. They lose digits or become zero, "
+        "and an op's result is {error:.0%} wrong.",
         "Apply the loss scale before this op, raise it, or keep the op in a wider dtype.",
     ),
     "inaccurate": (

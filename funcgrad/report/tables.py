@@ -58,15 +58,14 @@ def table_text(table: Table) -> str:
     """The first rows and a count of the rest. Long cells lose their middle to fit the width."""
     rows = [[printable(cell) for cell in row] for row in table.rows[: table.max_rows]]
     align = ["left"] + ["right"] * (len(table.headers) - 1)
-    limit = WIDTH
+    limit, headers = WIDTH, list(table.headers)
     while True:
         cells = [[shorten(cell, limit) for cell in row] for row in rows]
-        text = tabulate(
-            cells, table.headers, disable_numparse=True, colalign=align if rows else None
-        )
+        text = tabulate(cells, headers, disable_numparse=True, colalign=align if rows else None)
         # The rule under the headers is as wide as the table, also with double-width characters.
-        if len(text.splitlines()[1]) <= WIDTH or limit <= 12:
+        if len(text.splitlines()[-1 - len(rows)]) <= WIDTH or limit <= 12:
             break
+        headers = [textwrap.fill(header, 10, break_long_words=False) for header in headers]
         limit -= 2
     hidden = len(table.rows) - len(rows)
     return f"{text}\n... {hidden} more" if hidden else text
@@ -79,7 +78,7 @@ def blocks_text(blocks: Sequence[str | Table]) -> str:
 def shorten(cell: str, limit: int) -> str:
     if len(cell) <= limit:
         return cell
-    head = (limit - 3) // 3
+    head = (limit - 3) // 8  # Layers' numbers and kinds stand near the end.
     return f"{cell[:head]}...{cell[head + 3 - limit :]}"
 
 

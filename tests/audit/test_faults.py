@@ -302,3 +302,33 @@ def test_unusual_loops_pass(train, step):
     assert report.verdict == "rounding", report
     assert report.replay_gap < 1e-13
     assert "cleared" not in unchecked(report)
+
+
+def test_gradients_never_cleared_after_an_overflow():
+    def train():
+        model = network()
+        optimizer, scaler = torch.optim.SGD(model.parameters()), torch.GradScaler("cpu", 2.0**24)
+        for x, y in DataLoader(points(), 4):
+            with torch.autocast("cpu", torch.float16):
+                loss = cross_entropy(model, x, y)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    report = audit(train)
+    assert (report.verdict, codes(report)[0]) == ("nonfinite", "grad_edited")
+
+
+def test_a_step_that_samples_its_own_targets():
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters())
+        for x, _ in DataLoader(points(), 4):
+            with torch.no_grad():
+                draws = torch.cat([model(x).softmax(1).multinomial(1) for _ in range(4)], 1)
+            rewards = draws.float() - draws.float().mean(1, keepdim=True)
+            (model(x).log_softmax(1).gather(1, draws) * rewards).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert all(row.norm for row in audit(train).parameters.values())

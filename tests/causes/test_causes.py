@@ -34,8 +34,8 @@ def clip(model):
     nn.utils.clip_grad_norm_(model.parameters(), 0.01)
 
 
-def clip_by_hand(model):
-    norm = torch.stack([parameter.grad.norm() for parameter in model.parameters()]).norm()
+def clip_by_hand(model, order=2):
+    norm = torch.stack([parameter.grad.norm() for parameter in model.parameters()]).norm(order)
     for parameter in model.parameters():
         parameter.grad.mul_(0.01 / (norm + 1e-6))
 
@@ -105,6 +105,13 @@ class ThroughNumpy(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad.roll(1, 1)
+
+
+def cached(model, batch):
+    with torch.no_grad():
+        logits = model(batch[0])
+    F.cross_entropy(logits.requires_grad_(), batch[1]).backward()
+    model(batch[0]).backward(logits.grad)
 
 
 def in_eval(model, batch):
@@ -239,6 +246,21 @@ MISMATCHES = {
         ["scale"],
         "is 3 times",
     ),
+    "clipped otherwise": (
+        accumulated(count=1, last=clip),
+        accumulated(last=lambda model: clip_by_hand(model, order=1)),
+        classifier,
+        ["grad_edited"],
+        "both routes rescale",
+    ),
+    "early step": (
+        full(),
+        accumulated(each=lambda model: torch.optim.SGD(model.parameters()).step()),
+        classifier,
+        ["forward"],
+        "changes weights",
+    ),
+    "cached masks": (full(), cached, lambda: classifier(nn.Dropout), ["randomness"], "recomputes"),
     "both clip": (
         accumulated(count=1, last=clip),
         accumulated(last=clip),

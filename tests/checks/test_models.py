@@ -71,6 +71,11 @@ def test_without_convert_names_match_and_then_values():
     assert "'2'" in funcgrad.compare_models(model, mlp(nn.Softsign), loss, x).causes[0].where
 
 
+def test_an_activation_that_only_selects_is_named():
+    (cause,) = funcgrad.compare_models(mlp(nn.GELU), mlp(nn.ReLU), loss, torch.randn(6, 4)).causes
+    assert "module '2' (ReLU)" in cause.where
+
+
 def test_a_model_in_another_dtype_differs_by_rounding():
     half = (loss, lambda m, x: loss(m, x.bfloat16()))
     report = funcgrad.compare_models(mlp(), mlp().bfloat16(), half, torch.randn(32, 4))

@@ -24,6 +24,8 @@ class Draw(NamedTuple):
     """A fingerprint of the numbers."""
     in_backward: bool
     shuffle: bool
+    in_graph: bool
+    """Whether gradients were on."""
 
 
 @dataclass
@@ -51,7 +53,8 @@ def op_log(scene: Scene) -> Ops:
         if is_draw(op) and not drawn(op, result).is_meta:
             values = drawn(op, result).flatten().cpu().double()
             mark = float(values @ torch.arange(1, len(values) + 1, device="cpu").double().sin())
-            log.draws.append(Draw(scene.locator.here(), (len(values), mark), late, is_shuffle(op)))
+            kinds = late, is_shuffle(op), torch.is_grad_enabled()
+            log.draws.append(Draw(scene.locator.here(), (len(values), mark), *kinds))
         elif not late:
             note(log.counts, _count(op, result))
             note(log.scalings, _scaling(op, result))

@@ -13,6 +13,7 @@ from funcgrad.replay.observers.op_log import Ops, op_log
 from funcgrad.replay.observers.passes import Pass, mix
 from funcgrad.replay.observers.replicas import Replicas
 from funcgrad.replay.observers.values import ValueLog, Values
+from funcgrad.replay.observers.weight_writes import WeightWrites
 from funcgrad.replay.scene import Scene
 from funcgrad.runs.measure import Sketches
 from funcgrad.state.randomness import RandomState
@@ -25,6 +26,8 @@ class Trace:
     group_sizes: list[int] = field(default_factory=list)
     """The length of the input at each call of the first module that the route calls."""
     hooks: dict[str, HookCalls] = field(default_factory=dict)
+    weight_writes: list[str] = field(default_factory=list)
+    """The lines that write to weights between backward passes."""
     values: Values | None = None
     """Like the terms, only in a full trace."""
     python_random: bytes = b""
@@ -54,6 +57,7 @@ def trace(scene: Scene, in_full: bool = False) -> Iterator[Trace]:
     with ExitStack() as stack:
         if values is not None:
             observed.values = stack.enter_context(values.following())
+        observed.weight_writes = WeightWrites(scene).lines
         observed.hooks = stack.enter_context(hook_log(scene))
         with replicas.watching(), backward, visible_backward():
             yield observed
