@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-downloads bench
+.PHONY: demo test test-slow test-downloads bench field
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,10 @@ bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.fine_tuning
 	.venv-bench/bin/python -m benchmarks.sums --repeats 2
 	.venv-bench/bin/python -m benchmarks.scaling
+	.venv-bench/bin/python -m benchmarks.audits
+
+field: .venv-field/.field
+	.venv-field/bin/python -m field
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -46,4 +50,9 @@ $(VENV)/.triton: | $(BIN)/python
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python $(INSTALL) --editable '.[bench]'
 	.venv-bench/bin/python $(INSTALL) --no-deps backpack-for-pytorch unfoldNd
+	touch $@
+
+.venv-field/.field: pyproject.toml constraints.txt field/requirements.txt
+	$(PYTHON) -m venv .venv-field
+	.venv-field/bin/python $(INSTALL) --editable . --requirement field/requirements.txt
 	touch $@

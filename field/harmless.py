@@ -19,6 +19,8 @@ from field.architectures import ARCHITECTURES, padded
 PRECISIONS = ("float32", "bfloat16", "float16", "autocast")
 STYLES = ("shuffled", "micro-batches", "checkpointing", "eager attention", "loss scaling")
 _SEEDS_A_MODEL = 2500
+RUINED = 0.1
+"""With a larger error a gradient has no correct digit, and an alarm is no false one."""
 
 
 def fresh(architecture, seed):
@@ -94,6 +96,19 @@ def make_pair(seed):
     return (architecture, precision, weights, style), (model, route_a, route_b, batch)
 
 
+def plain_error(model, route_a, route_b, batch):
+    """The worse route's distance from a float64 copy of the model, without funcgrad."""
+
+    def gradient(route, model, batch):
+        route(model, batch)
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    wide = {k: v.double() if v.is_floating_point() else v for k, v in batch.items()}
+    exact = gradient(route_a, copy.deepcopy(model).double(), wide)
+    found = (gradient(route, copy.deepcopy(model), batch) for route in (route_a, route_b))
+    return max(float((own - exact).norm() / exact.norm()) for own in found)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=10_000)
@@ -108,9 +123,10 @@ def main():
         report = funcgrad.compare(*arguments)
         verdicts[description[1], str(report.verdict)] += 1
         if not report:
-            failures += 1
-            codes = [cause.code for cause in report.causes]
-            tqdm.write(f"seed {seed}: {', '.join(map(str, description))}: {report.verdict} {codes}")
+            error = plain_error(*arguments)
+            failures += not (report.verdict == "precision_loss" and error > RUINED)
+            found = f"{report.verdict}, and plain PyTorch finds an error of {error:.0%}"
+            tqdm.write(f"seed {seed}: {', '.join(map(str, description))}: {found}")
     kinds = sorted({verdict for _, verdict in verdicts})
     rows = [[p, *(verdicts[p, kind] for kind in kinds)] for p in PRECISIONS]
     print(tabulate(rows, ["precision", *kinds], "github"))
