@@ -6,6 +6,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 .PHONY: demo test test-slow test-downloads bench field
 
 demo: $(VENV)/.examples
+	$(BIN)/python examples/audit_a_script.py
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test

@@ -22,6 +22,14 @@ def test_every_example_has_a_test():
     assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
 
 
+def test_audit_a_script():
+    wrong, fixed = run("audit_a_script")
+    assert (codes(wrong), fixed.verdict) == (["weighting"], "rounding")
+    readme = (EXAMPLES.parent / "README.md").read_text()
+    assert f"Where: {wrong.causes[0].where}" in readme
+    assert " ".join(wrong.causes[0].remedy.split()) in " ".join(readme.split())
+
+
 def test_demo(capsys):
     grads, report = run("demo")
     assert (grads.engine, report.engine, report.verdict) == ("vmap", "batched", "rounding")
