@@ -123,7 +123,6 @@ _LLAVA |= {"image_token_index": IMAGE_TOKEN, "vision_feature_layer": -1}
 _OPTIONS = {
     "gpt_neo": {"attention_types": lambda layers: [[["global"], layers]]},
     "t5": {"decoder_start_token_id": 0},
-    "gemma2": {"query_pre_attn_scalar": 8},
     "falcon": {"num_kv_heads": 2},
     "deepseek_v3": _LATENT,
     "resnet": {"hidden_sizes": [8, 8], "depths": [1, 1], "layer_type": "basic"},
