@@ -105,6 +105,8 @@ def _dropped_term(func, args, kwargs, rng):
 def _swapped(func, args, kwargs, rng):
     tensors = [i for i, arg in enumerate(args) if isinstance(arg, Tensor)]
     i, j = rng.sample(tensors, 2)
+    if func.__name__.strip("_") in ("add", "mul"):  # That would change nothing.
+        raise IndexError
     return func(*_with(args, {i: args[j], j: args[i]}), **kwargs)
 
 
@@ -219,11 +221,11 @@ class Mutant:
         model, batch, _ = architecture(self.name)
         batch = {k: v.double() if v.is_floating_point() else v for k, v in batch.items()}
         grads = []
-        for route in (self.original, self.mutated):
+        for route in (self.mutated, self.original):
             route(wide := copy.deepcopy(model).double(), batch)
             own = [torch.zeros_like(p) if p.grad is None else p.grad for p in wide.parameters()]
             grads.append(torch.cat([grad.flatten() for grad in own]))
-        return float((grads[0] - grads[1]).norm() / grads[0].norm())
+        return float((grads[0] - grads[1]).norm() / grads[1].norm())
 
 
 def make_mutant(seed):
@@ -231,7 +233,7 @@ def make_mutant(seed):
     rng = random.Random(seed)
     name, kind = NAMES[seed % len(NAMES)], rng.choice(list(MUTATIONS))
     for attempt in range(1000):
-        kind = kind if attempt % 50 < 49 else rng.choice(list(MUTATIONS))
+        kind = kind if attempt % 100 < 99 else rng.choice(list(MUTATIONS))
         mutant = Mutant(rng.getrandbits(32), name, kind, *rng.choice(_sites(name)))
         try:
             size = mutant.size()

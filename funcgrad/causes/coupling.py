@@ -37,6 +37,7 @@ def regrouped_at(compared: Comparison) -> Parting | None:
             parting.harmless
             or twin is None
             or _settings(site.arguments) != _settings(twin.arguments)
+            or any(map(other.lookup.differs, other.live_parents(parting.first)))
         ):
             continue
         inputs = side.live_parents(parting.first) or [
