@@ -31,7 +31,7 @@ def outcome_of(mutant):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mutations", type=int, default=1000)
-    parser.add_argument("--first-seed", type=int, default=10**6)
+    parser.add_argument("--first-seed", type=int, default=2_000_000)
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()

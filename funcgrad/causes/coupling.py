@@ -25,6 +25,8 @@ _RUNNING = Intervention("running_statistics")
 
 def regrouped_at(compared: Comparison) -> Parting | None:
     """Where the same code, given the same values in other groups, computes other results."""
+    if any(map(compared.is_rearranged, compared.forward)):
+        return None
     for parting in compared.forward:
         side = compared.sides[parting.side]
         inputs = side.live_parents(parting.origin)

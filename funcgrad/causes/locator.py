@@ -202,14 +202,17 @@ class Comparison:
         for parting in found:
             if step := self._skipped(parting):
                 return [step, self._selected(parting)]
-        found = list(map(self._selected, found))
         if len(found) < 2:
-            return found
+            return list(map(self._selected, found))
         b, a = found
         if _is_same_call(self.site(a), self.site(b)):
             b, a = (
                 replace(p, origin=self.sides[p.side].misplaced(p.origin) or p.origin) for p in found
             )
+        else:
+            b, a = map(self._selected, found)
+        if self.is_rearranged(a) != self.is_rearranged(b):
+            return [a, b] if self.is_rearranged(a) else [b, a]
         if self.is_superset(a) != self.is_superset(b):
             return [a, b] if self.is_superset(b) else [b, a]
         return [a, b] if self._precedes(a, b) else [b, a]
@@ -252,6 +255,12 @@ class Comparison:
                 return looser.sides[parting.side].lookup.differs(parting.first)
         late = self.backward
         return not (late and looser.sides[late.side].lookup.gradient_agrees(late.tensor))
+
+    def is_rearranged(self, parting: Parting) -> bool:
+        """Whether code that only this run has puts shared values into another order."""
+        side, key = self.sides[parting.side], parting.origin
+        own_code = key not in self.sides[1 - parting.side].sites and bool(side.live_parents(key))
+        return own_code and side.sites[key].moves and side.lookup.match(key).share == 1
 
     def is_superset(self, parting: Parting) -> bool:
         return self.sides[parting.side].is_superset(parting, self.sides[1 - parting.side])

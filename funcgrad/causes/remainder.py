@@ -237,8 +237,8 @@ class Remainder:
         if int(x.count_nonzero()) < 2 or not (c := float(x @ y / (x @ x))):
             return None
         # Compared at the size of the larger, where the allowance was measured.
-        pair = (scaled(a, c), b) if abs(c) >= 1 else (a, scaled(b, 1 / c))
-        return None if self.apart(*pair, names) else c
+        a, b = (scaled(a, c), b) if abs(c) >= 1 else (a, scaled(b, 1 / c))
+        return None if self.apart(a, b, names) else c
 
     @property
     def is_exact(self) -> bool:

@@ -141,10 +141,14 @@ def _against_another_deal(script: Script, codes: Sequence[str]) -> Report:
     try:
         if step.run.compilation and math.isfinite(combined(map(distance, step.run.grads.values()))):
             other.try_eagerly(own)
-        return _dealt(own, other, limits_of_the_deal(step), codes)
+        report = _dealt(own, other, limits_of_the_deal(step), codes)
+        coupled = [cause.code for cause in report.causes] == ["sample_coupling"]
+        if "sample_coupling" not in codes or not (coupled or report.verdict == "inconclusive"):
+            return report
+        obstacle = words.OBSTACLES["coupled"]
     except Unfit as error:
         obstacle = words.OBSTACLES["unfit"].format(error=error)
-        return _dealt(own, None, [words.NOT_DEALT.format(obstacle=obstacle)], codes)
+    return _dealt(own, None, [words.NOT_DEALT.format(obstacle=obstacle)], codes)
 
 
 def _dealt(

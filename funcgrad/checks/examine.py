@@ -32,8 +32,8 @@ _SWITCHED_OFF = {
 }
 _ALLOWED = {
     "randomness": "Randomness, which was allowed: dropout was off, nothing was shuffled, and "
-    "PyTorch's other draws were constants.",
-    "sample_coupling": "Batch statistics, which were allowed: BatchNorm used its running ones.",
+    "PyTorch's other draws were fixed numbers.",
+    "sample_coupling": "Batch statistics, which were allowed: any BatchNorm used its running ones.",
 }
 
 

@@ -34,8 +34,8 @@ _NOTES = {
     "uncompiled": "torch.compile left code uncompiled, so only its eager form was judged. It may "
     "be switched off, have reached its recompile limit, or have found nothing that it can trace: "
     "TORCH_LOGS=graph_breaks,recompiles says which.",
-    "empty": "Every gradient is zero on both routes, so there was nothing to compare. If the "
-    "routes clear .grad themselves, let them end before that.",
+    "empty": "Every gradient is zero on both routes, so there was nothing to compare. Look "
+    "for a loss with no targets, or for code that clears .grad before it is read.",
     "blind": "Rounding alone moves these gradients so far that it would hide a bug.",
     "unprobed": "The replays differ, but by no more than rounding that they could not remove, and "
     "that rounding could not be measured.",

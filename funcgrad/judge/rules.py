@@ -95,7 +95,7 @@ def _ruling(evidence: Evidence) -> Ruling:
         if not _is_certain(evidence):
             return Ruling(Verdict.INCONCLUSIVE, "unprobed" if evidence.vouched else "unvouched")
         return Ruling(Verdict.MISMATCH)
-    if evidence.precision and evidence.identical and not (evidence.norm or evidence.may_vanish):
+    if evidence.precision and _is_empty(evidence):
         return Ruling(Verdict.INCONCLUSIVE, "empty")
     if evidence.identical and not flushed(evidence, 0):
         return Ruling(Verdict.IDENTICAL)
@@ -111,6 +111,11 @@ def _ruling(evidence: Evidence) -> Ruling:
     if _is_blind(evidence):
         return Ruling(Verdict.INCONCLUSIVE, "blind")
     return Ruling(Verdict.ROUNDING)
+
+
+def _is_empty(evidence: Evidence) -> bool:
+    zeros = not any(f.norm or any(f.norms) for f in evidence.figures.values())
+    return zeros and not (evidence.may_vanish or evidence.estimated)
 
 
 def is_bare(evidence: Evidence) -> bool:

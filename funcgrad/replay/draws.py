@@ -53,3 +53,25 @@ def is_shuffle(op: Op) -> bool:
 
 def is_dropout(op: Op) -> bool:
     return any(word in op.name for word in ("dropout", "bernoulli_", "attention", "rnn"))
+
+
+def stand_in(op: Op, draw: Tensor) -> Any:
+    """Fixed numbers in the place of a draw, the same for every sample.
+
+    One constant would mask all tokens or none, and give noise no spread. So the numbers vary along
+    the last of several dimensions, which is seldom the samples'.
+    """
+    length = draw.size(-1) if draw.ndim > 1 else 1
+    if op.name == "bernoulli_" or (op.name == "bernoulli" and length == 1):
+        return op.get("p", 0.5 if op.name == "bernoulli_" else op.args[0])  # No dropout.
+    if not draw.is_floating_point() and op.name != "bernoulli":
+        return op.get("low", 0)
+    # Steps of the golden ratio spread evenly from the start. Few digits are exact in any dtype.
+    steps = torch.arange(length, dtype=torch.float32, device=draw.device)
+    shares = (((0.75 + 0.382 * steps) % 1 * 32).floor() / 32).clamp(min=1 / 32).squeeze()
+    if op.name == "bernoulli":
+        return (shares < op.get("p", op.args[0])).to(draw.dtype)
+    if op.name.startswith("normal") or "randn" in op.name:
+        return op.get("mean", 0.0) + op.get("std", 1.0) * (shares - 0.5) * 4
+    low = op.get("from", 0.0)
+    return low + shares * (op.get("to", 1.0) - low)

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from funcgrad.pytorch.private import BatchNorm, unobserved
 from funcgrad.replay import repairs
-from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle
+from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle, stand_in
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.hook_log import without_hook
 from funcgrad.replay.observers.weight_writes import WeightWrites
@@ -24,15 +24,13 @@ from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import COMPILE
 
 _aten = torch.ops.aten
-_OFF_CENTRE = 0.75
-"""For a uniform or a normal draw. Zero would erase the term that it multiplies, with any bug."""
 _NEARBY = 2.0**-7
 """Well below a usual initial weight, and well inside float16's range."""
 
 
 @contextmanager
 def expectations(scene: Scene, only_dropout: bool = False) -> Iterator[None]:
-    """Replaces each draw by a constant, which for dropout's mask means no dropout."""
+    """Switches dropout off, and gives every sample the same fixed numbers for other draws."""
 
     def hook(op: Op, proceed: Proceed) -> Any:
         if op.name == "native_dropout":
@@ -44,22 +42,12 @@ def expectations(scene: Scene, only_dropout: bool = False) -> Iterator[None]:
         draw = proceed(op)
         if op.name not in DRAWS or is_shuffle(op) or (only_dropout and not is_dropout(op)):
             return draw
-        value = _expectation(op, draw)
+        value = stand_in(op, draw)
         write = _aten.copy_.default if isinstance(value, Tensor) else _aten.fill_.Scalar
         return proceed(Op(write, (draw, value), {}))
 
     scene.mode.add(hook)
     yield
-
-
-def _expectation(op: Op, draw: Tensor) -> Any:
-    if op.name == "bernoulli_":
-        return op.get("p", 0.5)
-    if op.name == "bernoulli":
-        return op.get("p", op.args[0])
-    if op.name in ("normal", "normal_"):
-        return op.get("mean", 0.0) + _OFF_CENTRE * op.get("std", 1.0)
-    return _OFF_CENTRE if draw.is_floating_point() else 0
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from funcgrad.pytorch.private import (
     TorchDispatchMode,
@@ -99,7 +99,7 @@ class Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if is_faking():
             return func(*args, **kwargs)
-        if any(kind not in (Tensor, nn.Parameter) for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A subclass such as DTensor first becomes ops on plain tensors.
         composite = composite_kernel(func)
         if composite is not None:

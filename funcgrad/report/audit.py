@@ -16,6 +16,7 @@ OBSTACLES = {
     "overlap": "the ranks share some of their batches, but not all",
     "partly used": "the step uses only a part of the batch that the DataLoader gave",
     "unfit": "the collator refuses the samples in other groups ({error})",
+    "coupled": "the samples of a batch act on each other, which was allowed",
     "one sample": "the DataLoader gave the step one sample, or one ready-made batch",
 }
 NOT_DEALT = (
@@ -36,7 +37,7 @@ COMMON_FACTOR = (
 )
 SAME_DATA = "All ranks were given the same samples. For data parallelism, use a DistributedSampler."
 DROPOUT = "Randomness: dropout was switched off during the step."
-DRAWS = "Randomness: dropout was switched off during the step, and its other draws were constants."
+DRAWS = "Randomness: dropout was switched off during the step, and its other draws were fixed."
 CLEARING = "Whether the gradients are cleared after the step: {why}."
 ZERO_WEIGHTS = "A later step, such as --step 3, also checks the gradients that are still zero."
 SPLIT_BY_HAND = (
@@ -58,7 +59,7 @@ FAULT = "the training loop has a fault."
 
 def summary(verdict: Verdict, was_dealt: bool) -> str:
     if verdict.ok and not was_dealt:
-        return "the step's gradient is its float64 value up to rounding, and the loop has no fault."
+        return "the step's gradient is its float64 value up to rounding. It had no second route."
     return _SUMMARIES[verdict]
 
 

@@ -62,8 +62,9 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "depends on its batch": (
         "in {place}, a sample's result depends on which samples share its micro-batch.",
-        "Compute that on the whole step's samples, for example by gathering its inputs, or make "
-        "it a function of one sample.",
+        "Look for padding that is neither masked nor packed, and for code that joins the samples "
+        "of a batch. If that is meant, as with mixup or in-batch negatives, use --allow "
+        "sample_coupling.",
     ),
     "other padding": (
         "The deal also changes how far the samples are padded.",

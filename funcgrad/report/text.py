@@ -53,11 +53,8 @@ def gap_sentence(report: Fields) -> str:
     text = f"The relative gap is {figure(report.gap)}"
     if report.replay_gap is not None:
         text += f", and {figure(report.replay_gap)} in float64"
-    if (
-        report.rounding is not None
-        and report.verdict is Verdict.MISMATCH
-        and report.rounding >= report.gap
-    ):
+    differ = any(row.verdict is Verdict.MISMATCH for row in report.parameters.values())
+    if report.rounding is not None and differ and report.rounding >= report.gap:
         text += ". Rounding hides the difference in the working precision, but not in float64"
     elif report.rounding is not None:
         text += f". Rounding explains up to {figure(report.rounding)}"
@@ -67,7 +64,7 @@ def gap_sentence(report: Fields) -> str:
 def footnotes(report: Fields) -> list[tuple[str, str]]:
     """The notes, and what the verdict is worth, as labelled sentences."""
     lines = [("Note", note) for note in report.notes if note not in report.unchecked]
-    if report.sensitivity is not None and report.verdict is not Verdict.MISMATCH:
+    if report.sensitivity is not None and report.verdict.ok:
         seen = f"an error of {report.sensitivity:.1e} in any one gradient would have been caught."
         lines.append(("Sensitivity", seen))
     return lines + [("Not checked", sentence) for sentence in report.unchecked]

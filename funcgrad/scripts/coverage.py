@@ -17,7 +17,8 @@ def described(script: Script) -> str:
         samples = f"{words.counted(step.inputs.rows, 'sample')} (rows given to the model)"
     else:
         samples = words.counted(len(samples_of(step.hands)), "sample")
-    passes = words.counted(step.records[0].passes or 1, "micro-batch")
+    count, fed = step.records[0].passes or 1, len(step.hands[0])
+    passes = words.counted(count, "backward pass" if 0 < fed < count else "micro-batch")
     where = "on 1 rank" if ranks == 1 else f"on each of {ranks} ranks"
     text = f"step {script.setting.step}, with {samples} in {passes} {where}; "
     text += words.precision(survey.stored_in, survey.computed_in, survey.scale)

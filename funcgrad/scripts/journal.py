@@ -1,4 +1,4 @@
-"""What a script does to checkpoints and temporary files is undone after each start."""
+"""What a script does to older files, checkpoints and temporary files is undone."""
 
 from __future__ import annotations
 
@@ -50,18 +50,19 @@ class Journal:
     def close(self) -> None:
         Journal.active = None
 
-    def changing(self, name: Any, is_checkpoint: bool = False) -> None:
-        """The script is about to replace or remove a path."""
-        path = self._users_path(name)
+    def changing(self, name: Any, is_checkpoint: bool = False, through: bool = True) -> None:
+        """The script is about to replace or remove a path: with `through`, a link's target."""
+        path = self._users_path(name, through)
         if path is None:
             return
         is_checkpoint = is_checkpoint or path.suffix in _CHECKPOINTS
-        is_older = path.exists() and path not in self._kept
-        if self.stage is Stage.PAST_THE_STEP and (is_checkpoint or is_older):
+        exists = os.path.lexists(path) and path not in self._kept
+        if self.stage is Stage.PAST_THE_STEP and (is_checkpoint or exists):
             self.before_saving(f"write {path.name}")
+        is_older = exists and path.lstat().st_ctime < self._start.plan.stat().st_mtime
         # Before there is an optimizer, a new file of tensors is a data set's cache.
-        keeps_checkpoint = is_checkpoint and (is_older or self.stage is Stage.HAS_OPTIMIZER)
-        if keeps_checkpoint or self.stage >= Stage.HAS_STEPPED:
+        keeps_checkpoint = is_checkpoint and (exists or self.stage is Stage.HAS_OPTIMIZER)
+        if is_older or keeps_checkpoint or self.stage >= Stage.HAS_STEPPED:
             self._keep(path)
 
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
@@ -69,20 +70,24 @@ class Journal:
             self.changing(args[0])
         elif event in ("subprocess.Popen", "os.system") and self.stage is Stage.PAST_THE_STEP:
             self.before_saving("start another program")  # Which may copy or upload a checkpoint.
-        elif event == "os.rename":
-            self.changing(args[1])
-            self.changing(args[0])
+        elif event in ("os.rename", "os.symlink", "os.link"):
+            self.changing(args[1], through=False)
+            if event == "os.rename":
+                self.changing(args[0], through=False)
         elif event == "shutil.rmtree" or (event == "os.remove" and args[1] == -1):
-            self.changing(args[0])
+            self.changing(args[0], through=False)
         elif event in ("tempfile.mkstemp", "tempfile.mkdtemp", "os.mkdir"):
             path = self._users_path(args[0])
             if path is not None and not path.exists():
                 self._keep(path, only_if_empty=event == "os.mkdir")
 
-    def _users_path(self, name: Any) -> Path | None:
+    def _users_path(self, name: Any, through: bool = True) -> Path | None:
         if getattr(self._inside, "busy", False) or not isinstance(name, str | bytes | os.PathLike):
             return None
-        path = Path(os.path.realpath(os.fsdecode(name)))
+        given = Path(os.fsdecode(name))
+        path = Path(
+            os.path.realpath(given if through else given.parent), "" if through else given.name
+        )
         is_device = path.exists() and not (path.is_file() or path.is_dir())
         is_special = is_device or path.is_relative_to("/proc") or path.parent == Path("/dev/shm")
         is_ours = path.is_relative_to(self._start.path.parent)
@@ -96,10 +101,10 @@ class Journal:
         name = f"{time.time_ns():020}-{process_name()}"
         self._inside.busy = True
         try:
-            if path.is_dir():
+            if path.is_dir() and not path.is_symlink():
                 shutil.copytree(path, self._start.file("old", name), symlinks=True)
-            elif path.exists():
-                shutil.copy2(path, self._start.file("old", name))
+            elif os.path.lexists(path):
+                shutil.copy2(path, self._start.file("old", name), follow_symlinks=False)
             send(self._start.file("changed", name), (str(path), only_if_empty))
         finally:
             self._inside.busy = False
@@ -113,14 +118,16 @@ def undo(start: Start, host: str) -> None:
             continue
         text, only_if_empty = receive(entry)
         path, old = Path(text), start.file("old", name)
+        if path.is_symlink() or (old.is_symlink() and path.is_file()):
+            path.unlink()
         if only_if_empty:
             with suppress(OSError):
                 path.rmdir()
-        elif old.is_dir():
+        elif old.is_dir() and not old.is_symlink():
             shutil.copytree(old, path, symlinks=True, dirs_exist_ok=True)
-        elif old.exists():
+        elif os.path.lexists(old):
             path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(old, path)
+            shutil.copy2(old, path, follow_symlinks=False)
         elif path.is_dir():
             shutil.rmtree(path)
         else:

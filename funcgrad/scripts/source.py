@@ -24,6 +24,7 @@ _OTHER_INPUTS = (
     "When {name} was started again, its model was given other inputs, or the step had another "
     "number of backward passes. Look for data that comes from a clock or an unseeded generator, "
     "and for code between the DataLoader and the model that mixes or picks the samples of a batch."
+    " If that is meant, as with mixup, use --allow sample_coupling."
 )
 _PYTHON_DRAWS = (
     "During the step, {name} draws from Python's or NumPy's generator. Those numbers go with a "

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
+import funcgrad
 from tests.audit.loops import (
     audit,
     classify,
@@ -332,3 +334,54 @@ def test_a_step_that_samples_its_own_targets():
             optimizer.zero_grad()
 
     assert all(row.norm for row in audit(train).parameters.values())
+
+
+@pytest.mark.parametrize("draw", [lambda p: torch.rand_like(p) < p, lambda p: p.bernoulli().bool()])
+@pytest.mark.parametrize("own_mean", [False, True])
+def test_random_masks_select_some_tokens(draw, own_mean):
+    def train():
+        model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
+        optimizer = torch.optim.SGD(model.parameters())
+        texts = [torch.randint(1, 9, (length,)) for length in (3, 4, 9, 12, 16, 5, 2, 14)]
+        window = list(DataLoader(texts, 4, collate_fn=lambda rows: pad_sequence(rows, True)))
+        masks = [draw(torch.full(ids.shape, 0.15)) & (ids > 0) for ids in window]
+        for ids, mask in zip(window, masks, strict=True):
+            loss = F.cross_entropy(model(ids)[mask], ids[mask], reduction="sum")
+            (loss / (mask.sum() if own_mean else sum(map(torch.sum, masks)))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert codes(audit(train)) == ["weighting"] * own_mean
+
+
+def test_a_step_without_any_gradient_is_no_pass():
+    assert audit(classify, lambda m, x, y: 0 * cross_entropy(m, x, y)).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_an_optimizer_that_seldom_steps(clears):
+    def train():
+        maker, critic = nn.Linear(3, 6), network()
+        slow, fast = (torch.optim.SGD(model.parameters()) for model in (maker, critic))
+        for i, (x, y) in enumerate(DataLoader(points(), 4), 1):
+            fast.zero_grad()
+            cross_entropy(critic, x, y).backward()
+            fast.step()
+            if i % 3 == 0:
+                critic(maker(torch.ones(4, 3))).square().mean().backward()
+                slow.step()
+                if clears:
+                    slow.zero_grad()
+
+    assert "has no part in it" in unchecked(audit(train))
+    assert codes(audit(train, step=3)) == ["grad_edited"] * (not clears)
+
+
+def test_samples_that_are_meant_to_meet_can_be_allowed():
+    def mixed(model, x, y):
+        return cross_entropy(model, 0.7 * x + 0.3 * x.flip(0), y)
+
+    assert not audit(classify, mixed)
+    report = funcgrad.audit(lambda: classify(mixed), allow="sample_coupling")
+    assert report
+    assert "Weighting" in unchecked(report)

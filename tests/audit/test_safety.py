@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import funcgrad
-from tests.audit.loops import audit, codes, cross_entropy, network, points, unchecked
+from tests.audit.loops import audit, classify, codes, cross_entropy, network, points, unchecked
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -196,3 +196,18 @@ def test_one_rank_crashes():
     with pytest.raises(funcgrad.ScriptError, match=r"(?s)rank 1.*only this rank"):
         funcgrad.audit(command.split())
     assert (len(pids()), living(), files()) == (2, [], before)
+
+
+def test_an_earlier_runs_files_and_links_are_put_back(tmp_path):
+    log, link = tmp_path / "metrics.csv", tmp_path / "latest"
+    log.write_text("earlier")
+    link.symlink_to("step7")
+
+    def train():
+        log.write_text("")
+        link.unlink()
+        link.symlink_to("step0")
+        classify()
+
+    assert funcgrad.audit(train)
+    assert (log.read_text(), link.readlink().name) == ("earlier", "step7")

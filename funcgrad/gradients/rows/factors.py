@@ -184,7 +184,7 @@ def patch_products(x: Tensor, conv: Convolution) -> Tensor:
     products = F.pad(pixels @ pixels.mT, (1, 0, 1, 0))
     pairs = index[:, :, None] * products.shape[3] + index[:, None]
     terms = products.flatten(2).gather(2, pairs.flatten().expand(*products.shape[:2], -1))
-    return terms.unflatten(2, pairs.shape).sum(2)
+    return torch.unflatten(terms, 2, pairs.shape).sum(2)
 
 
 def _unfolded(x: Tensor, conv: Convolution) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -49,10 +51,9 @@ def _convolution(grad: Tensor, images: Tensor, conv: Convolution, shape: torch.S
     uneven = [side for before, after in reversed(conv.padding) for side in (0, after - before)]
     if any(uneven):
         images = F.pad(images, uneven)
-    kernels = conv1d_weight, conv2d_weight, conv3d_weight
+    kernels: list[Callable[..., Tensor]] = [conv1d_weight, conv2d_weight, conv3d_weight]
     options = conv.stride, padding, conv.dilation, conv.groups
-    part: Tensor = kernels[len(conv.kernel) - 1](images, shape, grad, *options)
-    return part.contiguous()
+    return kernels[len(conv.kernel) - 1](images, shape, grad, *options).contiguous()
 
 
 def _routed(left: Tensor, right: Tensor, route: Tensor, shape: torch.Size) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Placing:
 
         def move(leaf: Any) -> Any:
             if isinstance(leaf, PackedSequence):  # Its `to` leaves `batch_sizes` on the CPU.
-                return leaf.to(device=self._device) if leaf.data.is_cpu else leaf
+                return cast(Any, leaf).to(self._device) if leaf.data.is_cpu else leaf
             if not (isinstance(leaf, Tensor) and leaf.is_cpu and leaf.ndim):
                 return leaf
             if leaf.ndim == 1 and not leaf.is_floating_point() and next(vectors) in staying:

@@ -18,8 +18,10 @@ _PATIENCE = 8
 
 
 class Watch:
-    def __init__(self, model: Model, stepped: Collection[int], waiting: Collection[int]) -> None:
-        """By their ids: the parameters of this step, and those whose optimizer has not stepped."""
+    def __init__(self, model: Model, stepped: set[int], held: set[int], ever: set[int]) -> None:
+        """By their ids: the parameters of this step, of any optimizer, and of any step so far."""
+        waiting, resting = held - ever, held - stepped
+        self._resting = [name for name, p in model.params.items() if id(p) in resting]
         live = {name: p for name, p in model.params.items() if holds_gradient(p)}
         # The gradient of a tensor outside the modules may be a copy that is overwritten each time.
         own = {name: p for name, p in live.items() if name not in model.loose}
@@ -60,7 +62,10 @@ class Watch:
         self._idle = {}
 
     def result(self, cut_short: str) -> Aftermath:
-        return Aftermath(tuple(self._faults), "" if self.is_over else cut_short)
+        why = "" if self.is_over else cut_short
+        if self._resting and not why:
+            why = f"the optimizer of {listing(self._resting)} has no part in it. Try another --step"
+        return Aftermath(tuple(self._faults), why)
 
 
 def unoptimized(

@@ -213,8 +213,8 @@ class Probe:
         if not self._is_due or self._attempt is not None or torch.is_inference_mode_enabled():
             return
         is_audited = self._skips >= self._plan.skips
-        if is_audited and self._feed() and not self._is_fed:
-            return
+        if is_audited and self._feed() and not (self._is_fed or self._rounds):
+            return  # The script may still be setting up.
         request = self._plan.request
         if not is_audited:  # As when it was scouted, so that the GradScaler does the same.
             request = Request(interventions=request.interventions)
@@ -326,7 +326,7 @@ class Probe:
             survey,
         )
         send(self._start.file("step", self._rank_name), Record(run, model.keys, *facts))
-        self._watch = Watch(model, ended.stepped, held - self._ever_stepped)
+        self._watch = Watch(model, ended.stepped, held, self._ever_stepped)
         self._journal.stage = Stage.PAST_THE_STEP
         self._loaders.keeps = False
         if self._scout is None:
