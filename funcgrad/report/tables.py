@@ -20,6 +20,8 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     max_rows: int = MAX_ROWS
+    wraps: bool = False
+    """Whether long headers are broken, which leaves more room for the cells."""
 
 
 def figure(value: float | None) -> str:
@@ -65,7 +67,8 @@ def table_text(table: Table) -> str:
         # The rule under the headers is as wide as the table, also with double-width characters.
         if len(text.splitlines()[-1 - len(rows)]) <= WIDTH or limit <= 12:
             break
-        headers = [textwrap.fill(header, 10, break_long_words=False) for header in headers]
+        if table.wraps:
+            headers = [textwrap.fill(header, 10, break_long_words=False) for header in headers]
         limit -= 2
     hidden = len(table.rows) - len(rows)
     return f"{text}\n... {hidden} more" if hidden else text

@@ -93,7 +93,7 @@ def parameter_table(report: Fields, only_failed: bool = False) -> Table:
         "verdict": [row.verdict.value for row in rows],
     }
     shown = {h: cells for h, cells in columns.items() if h not in _LEGEND or set(cells) != {"-"}}
-    return Table(list(shown), list(zip(*shown.values(), strict=True)))
+    return Table(list(shown), list(zip(*shown.values(), strict=True)), wraps=True)
 
 
 def legend(table: Table) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import signal
 import sys
 import threading
@@ -35,7 +36,10 @@ class _Gate:
             sys.setprofile(self._watch)
 
     def _watch(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and not self.holds and _is_safe(frame):
+        # Python swallows what is raised while it closes a generator or finalizes an object.
+        code = frame.f_code
+        may_swallow = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__del__"
+        if event == "call" and not (self.holds or may_swallow) and _is_safe(frame):
             self.release(frame)
 
     def release(self, frame: FrameType | None = None) -> None:

@@ -119,11 +119,11 @@ def test_ctrl_c_at_any_moment(share):
     def check_until(last):
         lines = 0
 
-        def count(*_):
+        def count(frame, *_):
             nonlocal lines
             lines += 1
-            if lines == last:
-                signal.raise_signal(signal.SIGINT)
+            if lines == last:  # As Python delivers a signal: with the frame that it interrupts.
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
         sys.settrace(count)
         try:
