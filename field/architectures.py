@@ -87,11 +87,11 @@ class Architecture:
         return text | {"labels": ids}
 
     def summed_loss(self, model, batch):
-        """In float32, and a plain sum, so that it adds up over any cut of the batch."""
+        """In float32 or wider, and a plain sum, so that it adds up over any cut of the batch."""
         outputs, labels = model(**batch), batch["labels"]
         if self.kind == "ctc":
             return outputs.loss.float()
-        logits = outputs.logits.float()
+        logits = outputs.logits.to(torch.promote_types(outputs.logits.dtype, torch.float32))
         if self.kind in ("causal", "experts", "vision-language"):
             logits, labels = logits[:, :-1], labels[:, 1:]
         return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")

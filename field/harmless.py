@@ -104,7 +104,9 @@ def plain_error(model, route_a, route_b, batch):
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
     wide = {k: v.double() if v.is_floating_point() else v for k, v in batch.items()}
-    exact = gradient(route_a, copy.deepcopy(model).double(), wide)
+    double = copy.deepcopy(model).double()
+    double.set_experts_implementation("eager")  # The other has no float64.
+    exact = gradient(route_a, double, wide)
     found = (gradient(route, copy.deepcopy(model), batch) for route in (route_a, route_b))
     return max(float((own - exact).norm() / exact.norm()) for own in found)
 
@@ -112,7 +114,7 @@ def plain_error(model, route_a, route_b, batch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=10_000)
-    parser.add_argument("--first-seed", type=int, default=1_000_000)
+    parser.add_argument("--first-seed", type=int, default=2_000_000)
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()

@@ -202,6 +202,9 @@ def test_a_large_activation_ends_the_first_attempt_at_once(monkeypatch):
     grads = funcgrad.per_sample_grads(model, loss_fn, x, engine="vmap")
     # All 80 stop in the first layer. One sample shows that 64 fit, so 79 take two chunks.
     assert calls == [0, *[0, 1] * 3]
+    calls.clear()
+    funcgrad.per_sample_grads(model, loss_fn, x, engine="vmap")
+    assert calls == [0, 1] * 2  # A later call measures nothing again.
     assert_rows(grads, looped(model, x))
 
 

@@ -92,8 +92,8 @@ class VectorizedPass:
             code: object = getattr(self._loss_fn, "__code__", type(self._loss_fn))
             key = code, shapes, self._model.training, tuple(self._params)
             size = known[key].chunk_size(n, budget, self._device) if key in known else n
-            try:
-                return self._in_chunks(batch, n, size, budget)
+            try:  # Only the whole batch is tried on spec. A smaller size has been measured.
+                return self._in_chunks(batch, n, size, budget if size == n else math.inf)
             except OverBudget:
                 pass  # Leaving the handler frees what the attempt held.
             # The numbers drawn must not depend on whether an earlier call has measured.
