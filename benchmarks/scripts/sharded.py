@@ -1,4 +1,4 @@
-"""Two steps of FSDP2 on 96 residual layers, which have 101 million parameters."""
+"""Two steps of FSDP2 on 96 residual layers, which have 227 million parameters."""
 
 import torch
 import torch.distributed as dist
@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
-WIDTH = 1024
+WIDTH = 1536
 
 
 class Layer(nn.Linear):

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from funcgrad.pytorch.parallel import fsdp_state
-from funcgrad.pytorch.private import accumulate_hooks, forward_hooks, gradient_hooks
+from funcgrad.pytorch.private import accumulate_hooks, forward_hooks, gradient_hooks, slots_of
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 2048  # A longer container is data, not state.
@@ -82,14 +82,12 @@ def reach(model: nn.Module, *functions: object) -> Reach:
                 queue.extend((hook, 1) for hook in hooks)
         elif isinstance(item, nn.Module):
             found.modules.append(item)
-            owned = [
-                *item.parameters(recurse=False),
-                *item.buffers(recurse=False),
-                *item.children(),
-            ]
+            tensors = (t for slots in slots_of(item) for t in slots.values() if t is not None)
+            owned = [*tensors, *item.children()]
             queue.extendleft((child, 0) for child in reversed(owned))
-            queue.extend((v, 1) for k, v in vars(item).items() if k not in _MODULE_FIELDS)
-            _note_settings(vars(item).items(), found)
+            own = [(k, v) for k, v in vars(item).items() if k not in _MODULE_FIELDS]
+            queue.extend((value, 1) for _, value in own)
+            _note_settings(own, found)
             queue.extend((other, 1) for other in (type(item), *forward_hooks(item)))
         elif isinstance(item, GENERATORS):
             found.generators.append(item)
@@ -119,7 +117,9 @@ def _is_configuration(item: Any) -> bool:
 
 def _note_settings(variables: Iterable[tuple[Any, Any]], found: Reach) -> None:
     for name, value in variables:
-        if isinstance(name, str) and _SETTINGS_NAME.fullmatch(name) and not callable(value):
+        if type(value) in _ATOMS or callable(value):
+            continue
+        if isinstance(name, str) and _SETTINGS_NAME.fullmatch(name):
             content = value if isinstance(value, dict) else getattr(value, "__dict__", None)
             if isinstance(content, dict) and not isinstance(value, ModuleType):
                 found.settings.append(content)
