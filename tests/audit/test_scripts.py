@@ -1,6 +1,7 @@
 """Real scripts in subprocesses, each correct and with a bug."""
 
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.audit.scripts import toy
 
 pytestmark = pytest.mark.usefixtures("project")
 slow = pytest.mark.slow
+needs_trl = pytest.mark.skipif(sys.version_info < (3, 11), reason="TRL needs Python 3.11")
 TORCHRUN = "torchrun --standalone --nproc-per-node 2"
 
 
@@ -51,7 +53,7 @@ def test_a_plain_loop_that_clips_scaled_gradients():
 
 
 @slow
-@pytest.mark.parametrize("trainer", ["lora", "sft"])
+@pytest.mark.parametrize("trainer", ["lora", pytest.param("sft", marks=needs_trl)])
 def test_hugging_face_trainers(trainer):
     good = audit(f"python hugging_face.py --trainer {trainer}")
     assert_passes(good, "8 samples in 2 micro-batches", "bfloat16")
@@ -61,6 +63,7 @@ def test_hugging_face_trainers(trainer):
 
 
 @slow
+@needs_trl
 def test_the_token_mean_in_the_dpo_trainer_of_trl():
     from importlib.metadata import distribution
 
