@@ -1,9 +1,15 @@
 import random
+import signal
 
 import pytest
 import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _ctrl_c_raises():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+OLD_TORCH = torch.__version__ < "2.10"
+
 
 def backward_rows(model, losses):
     """One `.backward()` for each of `losses`, which are functions that return a scalar."""

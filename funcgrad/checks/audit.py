@@ -201,7 +201,7 @@ def _examined(pair: Pair, sides: Sequence[ScriptSource], codes: Sequence[str]) -
         for side in sides:
             side.script.probes = 1 if pair.dealt else 2
     report = examine(pair, [code for code in codes if code in _SWITCHES], faults, not hidden)
-    if faults and report.verdict is Verdict.MISMATCH:
+    if report.verdict is Verdict.MISMATCH:
         agree = all(row.verdict is not Verdict.MISMATCH for row in report.parameters.values())
         report = replace(report, summary=words.FAULT if agree else report.summary)
     allowed = [f"{f.code}, which was allowed: {f.where}." for f in seen if f not in faults]

@@ -81,6 +81,9 @@ def compiled_calls(around: Around, disposable: bool) -> Iterator[None]:
     frames, originals = _module("_dynamo.eval_frame"), _module("_dynamo.utils").orig_code_map
     choose, switch = frames._callback_from_stance, frames._maybe_set_eval_frame
     running: dict[FrameType, tuple[Call, ExitStack]] = {}
+    # Without this, as in torch 2.9, no guard holds under a mode, and each call compiles anew.
+    reuses = hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
+    disposable = disposable or not reuses
 
     def choosing(callback: Any) -> Any:
         caller = sys._getframe(1)

@@ -54,7 +54,7 @@ _SUMMARIES = {
     Verdict.NONFINITE: "there is a NaN or an infinity in the step's gradient.",
     Verdict.INCONCLUSIVE: "the evidence cannot tell whether the step's gradient is right.",
 }
-FAULT = "the training loop has a fault."
+FAULT = "the training step has a fault."
 
 
 def summary(verdict: Verdict, was_dealt: bool) -> str:

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import warnings
 from functools import partial
 from queue import Queue
 
@@ -342,7 +343,8 @@ def lazy():
 
 
 def scripted():
-    with pytest.warns(DeprecationWarning, match="jit"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*jit")
         return torch.jit.script(network())
 
 

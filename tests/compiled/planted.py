@@ -1,15 +1,29 @@
 """Compilers with a planted fault."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 
+from tests.oracle import OLD_TORCH
+
 
 def decomposing(table):
-    return aot_autograd(fw_compiler=boxed_nop, decompositions=table)
+    backend = aot_autograd(fw_compiler=boxed_nop, decompositions=table)
+
+    def planted(graph, inputs):
+        with ExitStack() as stack:
+            for op in table if OLD_TORCH else ():  # There, composite kernels come before the table.
+                stack.callback(op._dispatch_cache.clear)
+                key = torch._C.DispatchKey.CompositeImplicitAutograd
+                if op.has_kernel_for_dispatch_key(key):
+                    stack.enter_context(mock.patch.dict(op.py_kernels, {key: table[op]}))
+                op._dispatch_cache.clear()
+            return backend(graph, inputs)
+
+    return planted
 
 
 def silu_slope(factor):

@@ -8,6 +8,7 @@ from torch import nn
 
 from tests.audit.loops import audit, classify, language, network
 from tests.compiled.planted import codes, in_inductor, silu_backward, silu_slope, text_of
+from tests.oracle import OLD_TORCH
 
 
 def seeded():
@@ -25,8 +26,9 @@ def test_a_wrong_backend(against):
     assert (report.verdict, report.sensitivity < 1e-6) == ("rounding", True), report
     report = audit(classify, make=compiled(1.001), against=against)
     assert (report.verdict, codes(report)) == ("mismatch", ["compiled"]), report
-    assert "compiled backward pass" in text_of(report)
+    assert ("compiled backward pass" in text_of(report)) != OLD_TORCH
     assert "The stage is the backend" in text_of(report)
+    assert "dealt" not in report.summary  # Both deals have the same wrong gradient.
 
 
 def test_the_scripts_own_bug_keeps_its_cause():

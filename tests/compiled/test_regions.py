@@ -7,7 +7,7 @@ from torch import nn
 
 import funcgrad
 from tests.compiled.planted import codes, decomposing, silu_backward, text_of, under_autocast
-from tests.oracle import unchanged
+from tests.oracle import OLD_TORCH, unchanged
 from tests.routes import accumulated, classifier, full, mean_loss, through, wrong_backward
 
 
@@ -26,7 +26,7 @@ def test_a_wrong_backward_decomposition(error, half):
     loss = under_autocast(mean_loss) if half else mean_loss
     report = funcgrad.check_compile(model, loss, batch, backend=silu_backward(1 + error))
     assert (report.verdict, codes(report)) == ("mismatch", ["compiled"])
-    assert "compiled backward pass" in text_of(report)
+    assert ("compiled backward pass" in text_of(report)) != OLD_TORCH
     assert "The stage is the backend" in text_of(report)
     assert report.causes[0].remaining < 1e-12
     assert funcgrad.check_compile(model, loss, batch, backend=silu_backward(1)).ok
@@ -43,7 +43,7 @@ def test_a_wrong_forward_decomposition_in_one_of_two_modules():
     report = funcgrad.compare(model, full(), route, batch)
     assert codes(report) == ["compiled"]
     assert report.causes[0].where == "module '1' (SiLU)"
-    assert "compiled forward pass" in text_of(report)
+    assert ("compiled forward pass" in text_of(report)) != OLD_TORCH
 
 
 def test_code_that_acts_otherwise_under_dynamo():

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.oracle import OLD_TORCH
 
+
+@pytest.mark.skipif(OLD_TORCH, reason="the simulated device does not build against torch 2.9")
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 def test_on_the_simulated_device(marks):
     if not shutil.which(os.getenv("CXX", "c++")):

@@ -7,6 +7,8 @@ import funcgrad
 from tests.oracle import assert_rows, backward_rows, unchanged
 
 SMALL = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+GROUPED = "vmap" if torch.__version__ >= "2.11" else "mixed"
+"""On older versions, transformers asks for the addresses of the experts' inputs."""
 
 
 def gpt2():
@@ -84,9 +86,9 @@ def test_per_sample_is_vectorized(build, lengths, left):
         (lambda: checkpointed(True), "vmap"),
         (lambda: checkpointed(False), "vmap"),
         (bloom, "vmap"),
-        (mixtral, "vmap"),
-        (mixtral_lora, "vmap"),
-        (lambda: mixtral(output_router_logits=True), "vmap"),
+        (mixtral, GROUPED),
+        (mixtral_lora, GROUPED),
+        (lambda: mixtral(output_router_logits=True), GROUPED),
         (lambda: mixtral("eager"), "mixed"),
     ],
 )
