@@ -97,18 +97,25 @@ def make_pair(seed):
 
 
 def plain_error(model, route_a, route_b, batch):
-    """The worse route's distance from a float64 copy of the model, without funcgrad."""
+    """The worse route's distance from a float64 copy of the model, without funcgrad.
+
+    That of the whole gradient, or of a parameter that the other route gets right.
+    """
 
     def gradient(route, model, batch):
         route(model, batch)
-        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        parts = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+        return [torch.cat(parts), *parts]
 
     wide = {k: v.double() if v.is_floating_point() else v for k, v in batch.items()}
     double = copy.deepcopy(model).double()
     double.set_experts_implementation("eager")  # The other has no float64.
-    exact = gradient(route_a, double, wide)
     found = (gradient(route, copy.deepcopy(model), batch) for route in (route_a, route_b))
-    return max(float((own - exact).norm() / exact.norm()) for own in found)
+    whole, *parts = (
+        [float((own - exact).norm() / exact.norm()) for own in both]
+        for exact, *both in zip(gradient(route_a, double, wide), *found, strict=True)
+    )
+    return max(*whole, *(max(errors) for errors in parts if min(errors) < RUINED / 5))
 
 
 def main():

@@ -24,4 +24,4 @@ def test_imports_point_down():
 def test_private_pytorch_apis_stay_in_their_files():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]\w*(?![\w\"])|import functorch")
     users = [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())]
-    assert sorted(users) == ["dynamo.py", "inductor.py", "private.py"]
+    assert sorted(users) == ["dynamo.py", "functions.py", "inductor.py", "private.py"]

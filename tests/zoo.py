@@ -440,7 +440,7 @@ square.register_autograd(
     lambda ctx, g: 2 * g * ctx.saved_tensors[0],
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
-cube = Cube.apply
+cube, recomputed, kernel = Cube.apply, Recomputed.apply, Kernel.apply
 
 
 def nested_checkpoints(m, x):
@@ -465,6 +465,8 @@ add_pair("kernel", lambda m, x: Kernel.apply(m.a(x), m.b.bias), "mixed", "loop")
 add_pair("custom_op", lambda m, x: m.b(square(m.a(x))), "mixed", "batched")
 add_pair("not_linear", lambda m, x: m.b(Normalised.apply(m.a(x))), "vmap", "batched")
 add_pair("hidden_weight", lambda m, x: m.b(Recomputed.apply(m.b, m.a(x))), "loop", "loop")
+add_pair("bound_hidden_weight", lambda m, x: m.b(recomputed(m.b, m.a(x))), "loop", "loop")
+add_pair("bound_kernel", lambda m, x: kernel(m.a(x), m.b.bias), "mixed", "loop")
 add_pair("writes_grad", lambda m, x: m.b(WritesGrad.apply(m.a(x), m.b.weight)), "loop", "loop")
 add_pair("nested_checkpoints", nested_checkpoints, "vmap", "loop")
 add_pair("side_exit", side_exit, "loop", "loop")

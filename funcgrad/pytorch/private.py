@@ -1,8 +1,9 @@
-"""The private PyTorch APIs that funcgrad uses. The compiler's are in `dynamo` and `inductor`."""
+"""The private PyTorch APIs in use, apart from those in `dynamo`, `inductor` and `functions`."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -132,40 +133,23 @@ def require_grad(tensor: Tensor) -> Tensor:
         return tensor.requires_grad_()
 
 
-def apply_at_this_level(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Apply an `autograd.Function` as ordinary autograd does, for the innermost transform alone."""
-    with torch._functorch.utils.enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(*args, **kwargs)
-
-
-def redirect_functions(handler: Callable[..., Any]) -> Callable[[], None]:
-    """Send each `Function.apply` to `handler(apply, function, *args)`. Returns what undoes that.
-
-    The method's code is exchanged, because models keep the bound method: `gelu = GeLU.apply`.
-    """
-    method = vars(torch.autograd.Function)["apply"].__func__
-    code, defaults = method.__code__, method.__kwdefaults__
-    original = FunctionType(code, method.__globals__, closure=method.__closure__)
-
-    def redirected(cls: Any, *args: Any, _call: Any, **kwargs: Any) -> Any:
-        code  # noqa: B018 - Both code objects must have one free variable.
-        return _call(cls, *args, **kwargs)
-
-    def undo() -> None:
-        method.__code__, method.__kwdefaults__ = code, defaults
-
-    if len(code.co_freevars) == 1:  # Otherwise the transform refuses such Functions itself.
-        method.__kwdefaults__ = {"_call": partial(handler, original)}
-        method.__code__ = redirected.__code__
-    return undo
-
-
 def redirect_checkpoints(handler: Callable[..., Any]) -> Callable[[], None]:
-    """The same for the generator that runs before and after a non-reentrant checkpoint."""
-    name = "_checkpoint_without_reentrant_generator"
-    original = getattr(torch.utils.checkpoint, name)
-    setattr(torch.utils.checkpoint, name, partial(handler, original))
-    return partial(setattr, torch.utils.checkpoint, name, original)
+    """Make `handler(start, preserve_rng_state, context_fn)` a non-reentrant checkpoint's generator.
+
+    `start()` gives PyTorch's own. Returns what undoes that.
+    """
+    module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")  # From torch 2.14 on.
+    original = getattr(module, name)
+
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        call.apply_defaults()
+        options = call.arguments["preserve_rng_state"], call.arguments["context_fn"]
+        return handler(partial(original, *args, **kwargs), *options)
+
+    setattr(module, name, redirected)
+    return partial(setattr, module, name, original)
 
 
 def only_caches(context: object) -> bool:
@@ -264,7 +248,8 @@ def running_node() -> Node | None:
 
 def custom_function(node: Any) -> type[torch.autograd.Function] | None:
     """The `autograd.Function` that made `node`, or None for one of PyTorch's own ops."""
-    return getattr(node, "_forward_cls", None)
+    function = getattr(node, "_forward_cls", None)
+    return getattr(function, "stands_for", function)  # See `apply_at_this_level`.
 
 
 @cache

@@ -24,9 +24,9 @@ from funcgrad.gradients.samples.taps import Taps
 from funcgrad.gradients.stateless import Slots
 from funcgrad.gradients.stateless_mode import refuse_leaks
 from funcgrad.inputs.batch import map_leaves, map_tensors, tensors_in
+from funcgrad.pytorch.functions import apply_at_this_level
 from funcgrad.pytorch.graph import leaves_of, nodes_of
 from funcgrad.pytorch.private import (
-    apply_at_this_level,
     batched_like,
     function_modes,
     innermost_function_mode_off,

@@ -52,7 +52,7 @@ class Checkpoints:
             what = "a checkpoint draws other random numbers when it runs again"
             raise unsupported(what, NeedsLoop)
 
-    def around(self, _: Any, preserve: bool, context_fn: Any, *_rest: Any) -> Iterator[None]:
+    def around(self, preserve: bool, context_fn: Any) -> Iterator[None]:
         """Stands for the generator that brackets a non-reentrant checkpoint."""
         context = context_fn()[0]
         with self._repeatable(preserve), nullcontext() if only_caches(context) else context:

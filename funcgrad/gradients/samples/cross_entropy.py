@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad.pytorch.private import apply_at_this_level, in_forward_mode, physical
+from funcgrad.pytorch.functions import apply_at_this_level
+from funcgrad.pytorch.private import in_forward_mode, physical
 
 _FEW_SCORES = 2**9  # For each sample. Up to here the calls cost more than the memory.
 

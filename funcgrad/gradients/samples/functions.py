@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
@@ -14,14 +14,13 @@ from funcgrad.gradients.patches import Patches, redirect_method
 from funcgrad.gradients.samples.mode import TappingMode
 from funcgrad.gradients.stateless_mode import refuse_leaks
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.functions import apply_at_this_level, redirect_functions
 from funcgrad.pytorch.private import (
-    apply_at_this_level,
     function_modes,
     function_modes_off,
     is_hook_function,
     physical,
     redirect_checkpoints,
-    redirect_functions,
     supports_vmap,
 )
 
@@ -30,9 +29,9 @@ def _current_mode() -> TappingMode | None:
     return next((m for m in reversed(function_modes()) if isinstance(m, TappingMode)), None)
 
 
-def _checkpoint(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpoint(start: Callable[[], Any], preserve: bool, context_fn: Any) -> Any:
     mode = _current_mode()
-    return original(*args, **kwargs) if mode is None else mode.checkpoints.around(*args)
+    return start() if mode is None else mode.checkpoints.around(preserve, context_fn)
 
 
 def _apply(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,13 +56,17 @@ def _apply(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any)
         return original(cls, *inputs, **kwargs)
 
 
+def _out_of_reach() -> NoReturn:
+    raise unsupported("a module keeps an autograd.Function's bound `apply`", NeedsLoop)
+
+
 def _scripted(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     mode = _current_mode()
     return original(*args, **kwargs) if mode is None else mode.draws.watch(original, args, kwargs)
 
 
 taking_over = Patches(
-    partial(redirect_functions, _apply),
+    partial(redirect_functions, _apply, _current_mode, _out_of_reach),
     partial(redirect_checkpoints, _checkpoint),
     partial(redirect_method, torch.jit.ScriptFunction, "__call__", _scripted),
 )

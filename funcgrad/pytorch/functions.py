@@ -1,0 +1,112 @@
+"""The private side of `autograd.Function.apply`, which is Python up to torch 2.13, and then C++."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import FunctionType
+from typing import Any, NoReturn
+
+import torch
+
+from funcgrad.pytorch.source import is_users
+
+_module: Any = torch.autograd.function
+_Function: Any = torch.autograd.Function
+_APPLY = vars(_Function)["apply"]
+_IN_PYTHON = isinstance(_APPLY, classmethod)
+_METHODS = ("forward", "setup_context", "backward", "vjp", "jvp")
+_FLAGS = ("boxed_grads_call", "clear_saved_tensors_on_access")
+
+Handler = Callable[..., Any]
+
+
+def apply_at_this_level(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply an `autograd.Function` as ordinary autograd does, for the innermost transform alone."""
+    with torch._functorch.utils.enable_single_level_autograd_function():
+        if _IN_PYTHON:
+            return super(_Function, function).apply(*args, **kwargs)
+        members: dict[str, Any] = {k: staticmethod(getattr(function, k)) for k in _METHODS}
+        members |= {k: getattr(function, k) for k in _FLAGS if hasattr(function, k)}
+        members["stands_for"] = function
+        twin: Any = type(function.__name__, (_module._SingleLevelFunction,), members)
+        return twin.apply(*args, **kwargs)
+
+
+def redirect_functions(
+    handler: Handler, is_watched: Callable[[], object], refuse: Callable[[], NoReturn]
+) -> Callable[[], None]:
+    """Send each `Function.apply` to `handler(apply, function, *args)`. Returns what undoes that.
+
+    Models keep the bound method, as in `gelu = GeLU.apply`, so replacing it is not enough. Where
+    such a call cannot be redirected and `is_watched()`, it ends in `refuse()`.
+    """
+    return _exchange_code(handler) if _IN_PYTHON else _divert(handler, is_watched, refuse)
+
+
+def _exchange_code(handler: Handler) -> Callable[[], None]:
+    method = _APPLY.__func__
+    code, defaults = method.__code__, method.__kwdefaults__
+    original = FunctionType(code, method.__globals__, closure=method.__closure__)
+
+    def redirected(cls: Any, *args: Any, _call: Any, **kwargs: Any) -> Any:
+        code  # noqa: B018 - Both code objects must have one free variable.
+        return _call(cls, *args, **kwargs)
+
+    def undo() -> None:
+        method.__code__, method.__kwdefaults__ = code, defaults
+
+    method.__kwdefaults__ = {"_call": partial(handler, original)}
+    method.__code__ = redirected.__code__
+    return undo
+
+
+def _divert(
+    handler: Handler, is_watched: Callable[[], object], refuse: Callable[[], NoReturn]
+) -> Callable[[], None]:
+    """For a Function with a `setup_context`, the C++ code calls two helpers in Python: one binds
+    the arguments, and under a transform the other takes over. So each Function seems to have one.
+    """
+    bind, take_over = _module._bind_default_args, _module._call_custom_function_call
+    default = _Function.setup_context
+
+    def bypassed() -> bool:
+        """Whether the C++ code was called past `redirected`. It has no frame of its own."""
+        return is_users(sys._getframe(2).f_code.co_filename) and bool(is_watched())
+
+    def redirected(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(_original, cls, *args, **kwargs)
+
+    class SetupContext:
+        def __get__(self, *_: object) -> Any:
+            return partial(default) if bypassed() else default
+
+    def binding(forward: Any, args: Any, kwargs: Any) -> Any:
+        if not bypassed():
+            return bind(forward, args, kwargs)
+        if not torch._C._are_functorch_transforms_active():
+            refuse()
+        return args, kwargs or {}
+
+    def taking_over(cls: Any, args: Any, kwargs: Any) -> Any:
+        if bypassed():
+            return redirected(cls, *args, **(kwargs or {}))
+        return take_over(cls, args, kwargs)
+
+    undo = ExitStack()
+    for owner, name, value in (
+        (_Function, "apply", classmethod(redirected)),
+        (_module, "_bind_default_args", binding),
+        (_module, "_call_custom_function_call", taking_over),
+    ):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, value)
+    _Function.setup_context = SetupContext()
+    undo.callback(delattr, _Function, "setup_context")
+    return undo.close
+
+
+def _original(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _APPLY.__get__(None, cls)(*args, **kwargs)
