@@ -10,11 +10,14 @@ from fractions import Fraction
 from itertools import product
 from typing import Any
 
-from funcgrad.causes.remainder import Remainder, scaled
+from funcgrad.causes.remainder import Remainder, alike, scaled
+from funcgrad.judge.rules import BEYOND_DOUBT
 from funcgrad.replay.observers.op_log import DIVISOR
 from funcgrad.replay.observers.trace import Trace
 from funcgrad.report.tables import digits, listing
 from funcgrad.runs.finding import Finding
+from funcgrad.runs.measure import distance
+from funcgrad.runs.ratio import ratio
 from funcgrad.runs.run import Unavailable
 
 
@@ -125,9 +128,15 @@ def loss_factor(rest: Remainder) -> Remainder:
     a, b = rest.losses
     if not (a and b) or rest.losses_agree:
         return rest
-    still = set(rest.apart(rest.grads[0], scaled(rest.grads[1], a / b)))
+    even = scaled(rest.grads[1], a / b)
+    still = set(rest.apart(rest.grads[0], even))
     cured = [name for name in rest.open if name not in still]
     if not cured or not still <= set(rest.open):
+        return rest
+    # Where all parameters nearly have the factor, some have it within their noise by chance.
+    noise = max(ratio(rest.allowed(name), distance(rest.grads[1][name])) for name in cured)
+    misses = (ratio(distance(*alike(rest.grads[0][k], even[k])), distance(even[k])) for k in still)
+    if still and max(misses) < BEYOND_DOUBT * noise:
         return rest
     after = _with_loss_times(rest, a / b)
     return rest if set(cured) & set(after.open) else _rescaled(rest, after, b / a, cured)
