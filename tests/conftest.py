@@ -1,3 +1,4 @@
+import os
 import random
 import signal
 
@@ -5,6 +6,9 @@ import pytest
 import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+if not torch.cuda.is_available():  # Triton reads this when it is imported, as Dynamo may do.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="session")

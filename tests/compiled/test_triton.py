@@ -1,6 +1,7 @@
 """Triton kernels in its interpreter, which needs no GPU."""
 
 import importlib
+import os
 from functools import partial
 
 import pytest
@@ -16,8 +17,9 @@ KERNELS = ["norm", "loss"]
 
 
 @pytest.fixture
-def kernels(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def kernels():
+    if os.getenv("TRITON_INTERPRET") != "1":
+        pytest.skip("beside a GPU, set TRITON_INTERPRET=1 for these tests")
     pytest.importorskip("triton", reason="needs Triton: pip install --no-deps triton")
     return importlib.import_module("tests.compiled.triton_kernels")
 

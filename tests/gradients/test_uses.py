@@ -6,7 +6,7 @@ import funcgrad
 from tests.oracle import backward_rows, unchanged
 from tests.zoo import ZOO, Net, chain, pair, with_autocast
 
-HIDING = ["hidden_weight", "writes_grad"]
+HIDING = ["hidden_weight", "bound_hidden_weight", "writes_grad"]
 
 
 def test_a_cell_called_seven_times():
