@@ -7,8 +7,6 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tabulate import tabulate
-
 WIDTH = 100
 MAX_ROWS = 10
 
@@ -58,6 +56,8 @@ def paragraph(text: str, label: str = "") -> str:
 
 def table_text(table: Table) -> str:
     """The first rows and a count of the rest. Long cells lose their middle to fit the width."""
+    from tabulate import tabulate  # An audited script's own Python may lack it.
+
     rows = [[printable(cell) for cell in row] for row in table.rows[: table.max_rows]]
     align = ["left"] + ["right"] * (len(table.headers) - 1)
     limit, headers = WIDTH, list(table.headers)
