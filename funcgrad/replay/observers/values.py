@@ -162,7 +162,9 @@ class ValueLog:
     def _hook(self, op: Op, proceed: Proceed) -> Any:
         # A backward pass is seen by its gradients, unless it recomputes or will be differentiated.
         in_backward = running_node() is not None and not torch.is_grad_enabled()
-        if self._paused or in_backward or any(word in op.name for word in _UNREAD):
+        # `set_` only points a tensor at memory that is there already, such as a weight's.
+        unread = op.name == "set_" or any(word in op.name for word in _UNREAD)
+        if self._paused or in_backward or unread:
             return proceed(op)
         self._locator.mark()
         self._attach()
