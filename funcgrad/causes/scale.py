@@ -10,9 +10,10 @@ from fractions import Fraction
 from itertools import product
 from typing import Any
 
-from funcgrad.causes.remainder import Remainder, alike, scaled
+from funcgrad.causes.remainder import Remainder, scaled
 from funcgrad.judge.rules import BEYOND_DOUBT
 from funcgrad.replay.observers.op_log import DIVISOR
+from funcgrad.replay.observers.passes import alike
 from funcgrad.replay.observers.trace import Trace
 from funcgrad.report.tables import digits, listing
 from funcgrad.runs.finding import Finding
