@@ -58,8 +58,9 @@ def _exchange_code(handler: Handler) -> Callable[[], None]:
     def undo() -> None:
         method.__code__, method.__kwdefaults__ = code, defaults
 
-    method.__kwdefaults__ = {"_call": partial(handler, original)}
-    method.__code__ = redirected.__code__
+    if len(code.co_freevars) == 1:  # Otherwise the transform refuses such Functions itself.
+        method.__kwdefaults__ = {"_call": partial(handler, original)}
+        method.__code__ = redirected.__code__
     return undo
 
 

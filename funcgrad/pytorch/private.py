@@ -25,6 +25,7 @@ __all__ = ["BatchNorm"]
 
 _C: Any = torch._C
 _functorch: Any = _C._functorch
+_signature = cache(inspect.signature)
 update_scale = torch._amp_update_scale_
 
 
@@ -139,11 +140,12 @@ def redirect_checkpoints(handler: Callable[..., Any]) -> Callable[[], None]:
     `start()` gives PyTorch's own. Returns what undoes that.
     """
     module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
-    name += "_impl" * hasattr(module, f"{name}_impl")  # From torch 2.14 on.
+    if hasattr(module, f"{name}_impl"):  # From torch 2.14 on.
+        name += "_impl"
     original = getattr(module, name)
 
     def redirected(*args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(original).bind(*args, **kwargs)
+        call = _signature(original).bind(*args, **kwargs)
         call.apply_defaults()
         options = call.arguments["preserve_rng_state"], call.arguments["context_fn"]
         return handler(partial(original, *args, **kwargs), *options)

@@ -85,9 +85,10 @@ class Journal:
         if getattr(self._inside, "busy", False) or not isinstance(name, str | bytes | os.PathLike):
             return None
         given = Path(os.fsdecode(name))
-        path = Path(
-            os.path.realpath(given if through else given.parent), "" if through else given.name
-        )
+        if through:
+            path = Path(os.path.realpath(given))
+        else:
+            path = Path(os.path.realpath(given.parent), given.name)
         is_device = path.exists() and not (path.is_file() or path.is_dir())
         is_special = is_device or path.is_relative_to("/proc") or path.parent == Path("/dev/shm")
         is_ours = path.is_relative_to(self._start.path.parent)
