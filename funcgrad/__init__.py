@@ -14,7 +14,7 @@ _HOMES = {
     "Gradients": "gradients.rows.result",
     "Report": "report.data",
     "Scan": "gradients.scan.result",
-    "ScriptError": "scripts.error",
+    "ScriptError": "auditing.error",
     "Uses": "gradients.uses",
     "Verdict": "report.data",
     "audit": "checks.audit",
@@ -36,6 +36,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from funcgrad.auditing.error import ScriptError as ScriptError
     from funcgrad.checks.accumulation import check_accumulation as check_accumulation
     from funcgrad.checks.audit import audit as audit
     from funcgrad.checks.backward import check_backward as check_backward
@@ -59,7 +60,6 @@ if TYPE_CHECKING:
     from funcgrad.report.data import Cause as Cause
     from funcgrad.report.data import Report as Report
     from funcgrad.report.data import Verdict as Verdict
-    from funcgrad.scripts.error import ScriptError as ScriptError
     from funcgrad.summation.accumulator import Accumulator as Accumulator
     from funcgrad.summation.reduce import reduce_sum as reduce_sum
 else:

@@ -6,7 +6,7 @@ import funcgrad
 
 PACKAGE = Path(funcgrad.__file__).parent
 BOTTOM = dict.fromkeys(["summation", "state", "report", "ranks", "inputs", "pytorch"], 0)
-UPPER = ["gradients", "runs", "replay", "sources", "scripts", "judge", "causes", "checks", "cli"]
+UPPER = ["gradients", "runs", "replay", "sources", "auditing", "judge", "causes", "checks", "cli"]
 LAYERS = {**BOTTOM, **{name: i for i, name in enumerate(UPPER, 1)}}
 
 

@@ -54,8 +54,8 @@ def _repaired(
     log, name = rest.traces[side].backward, function.rpartition(".")[2]
     place = log.functions.get(function, Place(None, 1, ""))
     with suppress(Unavailable):  # Of its many calls, this is one that went wrong.
-        parting = rest.compared.backward if rest.losses_agree else None
-        uses = parting.uses if parting else ()
+        divergence = rest.compared.backward if rest.losses_agree else None
+        uses = divergence.uses if divergence else ()
         place = next((use.place for use in uses if use.node == f"{name}Backward"), place)
     claim, how = "wrong derivative", "With autograd in its place"
     if repair == "own_gradients":
@@ -96,8 +96,8 @@ def changed_activations(rest: Remainder) -> Remainder:
         return rest
     where, facts = listing(rest.open), rest.roles(moved[0])
     with suppress(Unavailable):
-        if parting := rest.compared.backward:
-            where = parting.place.of(parting.uses[0].node) if parting.uses else where
+        if divergence := rest.compared.backward:
+            where = divergence.place.of(divergence.uses[0].node) if divergence.uses else where
     finding = Finding("backward", where, ("saved tensor changed",), facts)
     return after.confirming(finding, "With copies of the saved tensors, and no recomputation")
 
@@ -108,25 +108,25 @@ def located_backward(rest: Remainder) -> Remainder:
         return rest
     finding = Finding("backward", listing(rest.open), ("gradients differ",), {"names": rest.open})
     with suppress(Unavailable):
-        finding = _parting(rest) or _in_the_weights(rest, finding)
+        finding = _divergence(rest) or _in_the_weights(rest, finding)
     if rest.losses_agree is None and "place" not in finding.facts:
         return rest
     return rest.located(finding).given_up()
 
 
-def _parting(rest: Remainder) -> Finding | None:
-    parting = rest.compared.backward
-    if parting is None:
+def _divergence(rest: Remainder) -> Finding | None:
+    divergence = rest.compared.backward
+    if divergence is None:
         return None
-    site = rest.compared.sides[parting.side].sites[parting.tensor]
-    facts: dict[str, Any] = {**rest.roles(parting.side), "site": str(site), "names": rest.open}
-    if parting.uses:
-        nodes = list(dict.fromkeys(use.node for use in parting.uses))
-        facts |= {"node": " or ".join(nodes[:3]), "place": parting.place}
-        claim, where = "gradients part", parting.place.of(facts["node"])
+    site = rest.compared.sides[divergence.side].sites[divergence.tensor]
+    facts: dict[str, Any] = {**rest.roles(divergence.side), "site": str(site), "names": rest.open}
+    if divergence.uses:
+        nodes = list(dict.fromkeys(use.node for use in divergence.uses))
+        facts |= {"node": " or ".join(nodes[:3]), "place": divergence.place}
+        claim, where = "gradients part", divergence.place.of(facts["node"])
     else:
         facts["place"] = site.place
-        claim, where = "gradient hooked" if parting.hooked else "gradient differs", str(site)
+        claim, where = "gradient hooked" if divergence.hooked else "gradient differs", str(site)
     return Finding("backward", where, (claim, "these differ"), facts)
 
 

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from funcgrad.judge.allowances import allowances
-from funcgrad.judge.damage import WORSE
-from funcgrad.judge.hearing import Judgement, hear
+from funcgrad.judge.experiments import Judgement, run_experiments
+from funcgrad.judge.precision_loss import WORSE
 from funcgrad.report.fields import Verdict
 from funcgrad.runs.compilation import Compilation, compiled_as
 from funcgrad.runs.finding import Finding
@@ -132,7 +132,7 @@ def shared_compilation(judgement: Judgement) -> list[Finding]:
     sources = _Once(source), _Once(source, eager=True)
     pair = Pair(sources, ("each route", "eager code"), interventions=changes)
     with suppress(Unavailable):
-        against = hear(pair)
+        against = run_experiments(pair)
         if against.ruling.verdict is Verdict.MISMATCH:
             route = _Route(against, pair, 0)
             if _draws_otherwise(route):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from funcgrad.causes.forward import place_of
-from funcgrad.causes.locator import Comparison, Parting
+from funcgrad.causes.locator import Comparison, Divergence
 from funcgrad.causes.matching import Lookup, common
 from funcgrad.causes.remainder import Remainder
 from funcgrad.causes.weighting import shared_curve
@@ -23,26 +23,28 @@ _MASKS = ("is_causal", "attn_mask")
 _RUNNING = Intervention("running_statistics")
 
 
-def regrouped_at(compared: Comparison) -> Parting | None:
+def regrouped_at(compared: Comparison) -> Divergence | None:
     """Where the same code, given the same values in other groups, computes other results."""
     if any(map(compared.is_rearranged, compared.forward)):
         return None
-    for parting in compared.forward:
-        side = compared.sides[parting.side]
-        inputs = side.live_parents(parting.origin)
-        if compared.is_superset(parting) and (not inputs or any(map(side.lookup.differs, inputs))):
+    for divergence in compared.forward:
+        side = compared.sides[divergence.side]
+        inputs = side.live_parents(divergence.origin)
+        if compared.is_superset(divergence) and (
+            not inputs or any(map(side.lookup.differs, inputs))
+        ):
             return None  # One route has other samples, or padding.
-    for parting in compared.forward:
-        side, other = compared.sides[parting.side], compared.sides[1 - parting.side]
-        site, twin = side.sites[parting.first], other.sites.get(parting.first)
+    for divergence in compared.forward:
+        side, other = compared.sides[divergence.side], compared.sides[1 - divergence.side]
+        site, twin = side.sites[divergence.first], other.sites.get(divergence.first)
         if (
-            parting.harmless
+            divergence.harmless
             or twin is None
             or _settings(site.arguments) != _settings(twin.arguments)
-            or any(map(other.lookup.differs, other.live_parents(parting.first)))
+            or any(map(other.lookup.differs, other.live_parents(divergence.first)))
         ):
             continue
-        inputs = side.live_parents(parting.first) or [
+        inputs = side.live_parents(divergence.first) or [
             k for k in site.parents if len(side.sites[k].sample.values)
         ]
         alike = all(
@@ -50,7 +52,7 @@ def regrouped_at(compared: Comparison) -> Parting | None:
             for key in inputs
         )
         if not alike or _extent(site) != _extent(twin):
-            return parting
+            return divergence
     return None
 
 
@@ -102,9 +104,9 @@ def _spreads(rest: Remainder, side: int, key: Key) -> bool:
 
 
 def sample_coupling(rest: Remainder) -> Remainder:
-    if (rest.pair.samples or 0) < 2 or (parting := regrouped_at(rest.compared)) is None:
+    if (rest.pair.samples or 0) < 2 or (divergence := regrouped_at(rest.compared)) is None:
         return rest
-    where, site = place_of(rest.compared, parting), rest.compared.site(parting)
+    where, site = place_of(rest.compared, divergence), rest.compared.site(divergence)
     if math.prod(site.shape) == 1 and (curve := shared_curve(rest)):
         return rest.located(
             Finding("sample_coupling", f"{curve}, in the loss", ("curved mean",))
@@ -112,7 +114,7 @@ def sample_coupling(rest: Remainder) -> Remainder:
     rows = [sum(trace.group_sizes) for trace in rest.traces]
     largest = [max(trace.group_sizes, default=0) for trace in rest.traces]
     sides = sorted((1, 0), key=lambda side: (rows[side], -largest[side]))
-    side = next((side for side in sides if _spreads(rest, side, parting.first)), None)
+    side = next((side for side in sides if _spreads(rest, side, divergence.first)), None)
     if side is None:
         return rest
     # Samples that are alone may leave a weight without a gradient, so that is asked again.

@@ -16,7 +16,6 @@ from funcgrad.causes.backward import (
 )
 from funcgrad.causes.compiled import compiled
 from funcgrad.causes.coupling import sample_coupling
-from funcgrad.causes.dealing import regrouped, uneven_means, uneven_weights
 from funcgrad.causes.edits import clipping, grad_edited, moving_weights
 from funcgrad.causes.forward import attached_loss, different_losses, located_forward
 from funcgrad.causes.hooks import hooks
@@ -24,12 +23,13 @@ from funcgrad.causes.missing import missing_gradient
 from funcgrad.causes.nonfinite import nonfinite_op
 from funcgrad.causes.precision import ill_conditioned, swamping, underflow
 from funcgrad.causes.randomness import python_randomness, randomness
+from funcgrad.causes.regrouping import regrouped, uneven_means, uneven_weights
 from funcgrad.causes.remainder import Remainder, Search
 from funcgrad.causes.scale import common_factor, factor_facts, local_factor, loss_factor
 from funcgrad.causes.sharing import shared_parameter
 from funcgrad.causes.ties import tie
 from funcgrad.causes.weighting import diluted, partial_weighting, term_weighting, weighting
-from funcgrad.judge.hearing import Judgement
+from funcgrad.judge.experiments import Judgement
 from funcgrad.report.fields import Verdict
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.run import SIDES, Unavailable
@@ -63,7 +63,7 @@ def _counted_factor(rest: Remainder) -> Remainder:
     return after if repaired is rest else repaired
 
 
-_DEALT = (grad_edited, uneven_means, uneven_weights, regrouped, located_backward)
+_REGROUPED = (grad_edited, uneven_means, uneven_weights, regrouped, located_backward)
 _SEARCHES: tuple[Search, ...] = (
     # What changes the gradient whatever the model computes.
     *(
@@ -121,7 +121,7 @@ def explain(judgement: Judgement) -> list[Finding]:
 
 
 def _mismatch(rest: Remainder) -> Remainder:
-    for search in _DEALT if rest.pair.dealt else _SEARCHES:
+    for search in _REGROUPED if rest.pair.regrouped else _SEARCHES:
         if not rest.open:
             break
         before = rest

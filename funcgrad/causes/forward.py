@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from funcgrad.causes.locator import Comparison, Parting
+from funcgrad.causes.locator import Comparison, Divergence
 from funcgrad.causes.matching import is_live
 from funcgrad.causes.remainder import Remainder
 from funcgrad.runs.finding import Finding
 
 
-def place_of(compared: Comparison, parting: Parting) -> str:
+def place_of(compared: Comparison, divergence: Divergence) -> str:
     """The op, the line and the module, or "the loss" if no module comes after it."""
-    side, site = compared.sides[parting.side], compared.site(parting)
+    side, site = compared.sides[divergence.side], compared.site(divergence)
     if site.place.module is not None:
         return str(site)
     inner = [key for key in side.sites if key.module is not None]
-    is_last = inner and parting.origin not in side.ancestors(inner)
+    is_last = inner and divergence.origin not in side.ancestors(inner)
     return f"{site}, in the loss" if is_last else str(site)
 
 
-def _attachment(compared: Comparison, parting: Parting) -> str:
+def _attachment(compared: Comparison, divergence: Divergence) -> str:
     """The backward pass that sends a gradient to a result from which no loss is computed."""
-    side = compared.sides[parting.side]
+    side = compared.sides[divergence.side]
     in_loss = side.ancestors(side.lookup.own.losses)
-    if parting.first in in_loss:
+    if divergence.first in in_loss:
         return ""
     outside = [key for key, site in side.sites.items() if is_live(site) and key not in in_loss]
     uses = (use for key in reversed(outside) for use in side.sites[key].sample.grads)
@@ -46,8 +46,8 @@ def _other_arguments(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     return [key for key in both if a.get(key) != b.get(key) and key not in unclear]
 
 
-def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
-    compared, (first, *others) = rest.compared, partings
+def _finding(rest: Remainder, divergences: list[Divergence]) -> Finding:
+    compared, (first, *others) = rest.compared, divergences
     side, site = compared.sides[first.side], compared.site(first)
     where, share = place_of(compared, first), side.lookup.match(first.origin).share
     facts: dict[str, Any] = {**rest.roles(first.side), "site": str(site), "place": site.place}
@@ -74,7 +74,7 @@ def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
                 claims.append("other argument")
         shared = first.origin in compared.sides[other.side].sites or other.origin in side.sites
         if not shared and twin.place.module != site.place.module:
-            places = (f"{rest.pair.names[p.side]}: {place_of(compared, p)}" for p in partings)
+            places = (f"{rest.pair.names[p.side]}: {place_of(compared, p)}" for p in divergences)
             where = "; ".join(places)
     if attachment := _attachment(compared, first):
         claims.append("attached")
@@ -83,18 +83,22 @@ def _finding(rest: Remainder, partings: list[Parting]) -> Finding:
 
 
 def located_forward(rest: Remainder) -> Remainder:
-    partings = rest.compared.forward
-    if not partings or (partings[0].harmless and rest.losses_agree is not False):
+    divergences = rest.compared.forward
+    if not divergences or (divergences[0].harmless and rest.losses_agree is not False):
         return rest
-    return rest.located(_finding(rest, partings)).given_up()
+    return rest.located(_finding(rest, divergences)).given_up()
 
 
 def attached_loss(rest: Remainder) -> Remainder:
     """A Function that attaches a loss is no derivative on purpose, and is not to be blamed."""
     if not any(trace.backward.functions for trace in rest.traces):
         return rest
-    partings = [parting for parting in rest.compared.forward[:1] if not parting.harmless]
-    return located_forward(rest) if any(_attachment(rest.compared, p) for p in partings) else rest
+    divergences = [
+        divergence for divergence in rest.compared.forward[:1] if not divergence.harmless
+    ]
+    return (
+        located_forward(rest) if any(_attachment(rest.compared, p) for p in divergences) else rest
+    )
 
 
 def different_losses(rest: Remainder) -> Remainder:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from funcgrad.judge.damage import zero_on_paper
 from funcgrad.judge.evidence import Evidence
-from funcgrad.judge.hearing import Judgement
+from funcgrad.judge.experiments import Judgement
+from funcgrad.judge.precision_loss import zero_on_paper
 from funcgrad.replay.op_errors import SMALLEST
 from funcgrad.runs.compilation import WrongOp
 from funcgrad.runs.finding import Finding

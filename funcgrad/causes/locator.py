@@ -21,7 +21,7 @@ from funcgrad.replay.observers.values import GIVEN, Key, Site, Values, in_use
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """Where one run's values stop being found in the other."""
 
     side: int
@@ -33,7 +33,7 @@ class Parting:
 
 
 @dataclass(frozen=True)
-class GradientParting:
+class GradientDivergence:
     """A tensor that is the same in both runs, and the first to get another gradient."""
 
     side: int
@@ -76,13 +76,13 @@ class Side:
     def live_parents(self, key: Key) -> list[Key]:
         return [parent for parent in self.sites[key].parents if is_live(self.sites[parent])]
 
-    def forward(self) -> Parting | None:
+    def forward(self) -> Divergence | None:
         harmless = None
         for key in self._frontier():
-            parting = Parting(self.side, self.origin(key), key, self._is_harmless(key))
-            if not parting.harmless:
-                return parting
-            harmless = harmless or parting
+            divergence = Divergence(self.side, self.origin(key), key, self._is_harmless(key))
+            if not divergence.harmless:
+                return divergence
+            harmless = harmless or divergence
         return harmless
 
     def _frontier(self) -> Iterator[Key]:
@@ -140,21 +140,21 @@ class Side:
         ]
         return min(starts, key=self.order.__getitem__, default=None)
 
-    def is_superset(self, parting: Parting, other: Side) -> bool:
+    def is_superset(self, divergence: Divergence, other: Side) -> bool:
         """Whether this run has all of the other's values there, and more."""
-        share, partners = self.lookup.match(parting.origin)
+        share, partners = self.lookup.match(divergence.origin)
         larger = (
             share != 1
             and bool(partners)
             and (
-                self.sites[parting.origin].sample.count > other.sites[partners[0]].sample.count
-                or parting.origin != partners[0]
+                self.sites[divergence.origin].sample.count > other.sites[partners[0]].sample.count
+                or divergence.origin != partners[0]
             )
         )
-        return larger and other.lookup.is_within(partners[0], parting.origin)
+        return larger and other.lookup.is_within(partners[0], divergence.origin)
 
     @cached_property
-    def backward(self) -> GradientParting | None:
+    def backward(self) -> GradientDivergence | None:
         arrivals, agrees = self.lookup.own.arrivals, self.lookup.gradient_agrees
         healed: set[Key] = set()
         for k in self.sites:
@@ -168,7 +168,7 @@ class Side:
         size = sum(map(np.linalg.norm, sent.values()))
         error = np.linalg.norm(sum(sent.values()) - grads[None].sketch)
         odd = tuple(use for use in sent if agrees(key, use) is False)
-        return GradientParting(
+        return GradientDivergence(
             self.side, key, odd, bool(sent and error > self.lookup.tolerance * size)
         )
 
@@ -189,19 +189,19 @@ class Comparison:
             Side(1, Lookup(b, a, tolerance, factor), losses_agree),
         )
 
-    def site(self, parting: Parting) -> Site:
-        return self.sides[parting.side].sites[parting.origin]
+    def site(self, divergence: Divergence) -> Site:
+        return self.sides[divergence.side].sites[divergence.origin]
 
     @cached_property
-    def forward(self) -> list[Parting]:
+    def forward(self) -> list[Divergence]:
         """Each run's parting, if it has one. The one that says most comes first."""
-        found = [parting for side in (1, 0) if (parting := self.sides[side].forward())]
-        found = [parting for parting in found if not parting.harmless] or found
+        found = [divergence for side in (1, 0) if (divergence := self.sides[side].forward())]
+        found = [divergence for divergence in found if not divergence.harmless] or found
         if len(found) == 1 and not self.sides[found[0].side].lookup.own.arrivals:
             return []  # With no gradients to follow, it may be work on the gradients themselves.
-        for parting in found:
-            if step := self._skipped(parting):
-                return [step, self._selected(parting)]
+        for divergence in found:
+            if step := self._skipped(divergence):
+                return [step, self._selected(divergence)]
         if len(found) < 2:
             return list(map(self._selected, found))
         b, a = found
@@ -217,21 +217,23 @@ class Comparison:
             return [a, b] if self.is_superset(b) else [b, a]
         return [a, b] if self._precedes(a, b) else [b, a]
 
-    def _selected(self, parting: Parting) -> Parting:
+    def _selected(self, divergence: Divergence) -> Divergence:
         """A ReLU, a clamp or a mask makes no new value, so that it only shows in the next op."""
-        side = self.sides[parting.side]
-        start = None if parting.harmless else side.misplaced(parting.origin)
+        side = self.sides[divergence.side]
+        start = None if divergence.harmless else side.misplaced(divergence.origin)
         if start is None or side.sites[start].moves or not side.live_parents(start):
-            return parting
-        return replace(parting, origin=start) if side.lookup.match(start).share == 1 else parting
+            return divergence
+        return (
+            replace(divergence, origin=start) if side.lookup.match(start).share == 1 else divergence
+        )
 
-    def _skipped(self, parting: Parting) -> Parting | None:
+    def _skipped(self, divergence: Divergence) -> Divergence | None:
         """A step that only the other run takes, between a shared value and code that both run."""
-        own, other = self.sides[parting.side], self.sides[1 - parting.side]
-        if parting.origin != parting.first or parting.harmless:
+        own, other = self.sides[divergence.side], self.sides[1 - divergence.side]
+        if divergence.origin != divergence.first or divergence.harmless:
             return None
         moved = {key._replace(line=""): key for key in reversed(other.sites)}
-        for key in sorted(own.ancestors([parting.first]), key=own.order.__getitem__):
+        for key in sorted(own.ancestors([divergence.first]), key=own.order.__getitem__):
             twin = key if key in other.sites else moved.get(key._replace(line=""))
             if twin is None or twin in own.lookup.equals(key):
                 continue
@@ -245,27 +247,27 @@ class Comparison:
             ]
             if steps:
                 step = max(steps, key=other.order.__getitem__)
-                return Parting(other.side, step, step)
+                return Divergence(other.side, step, step)
         return None
 
     def holds_in(self, looser: Comparison) -> bool:
         """Whether the first difference is also one at a wider tolerance."""
-        for parting in self.forward[:1]:
-            if not parting.harmless:
-                return looser.sides[parting.side].lookup.differs(parting.first)
+        for divergence in self.forward[:1]:
+            if not divergence.harmless:
+                return looser.sides[divergence.side].lookup.differs(divergence.first)
         late = self.backward
         return not (late and looser.sides[late.side].lookup.gradient_agrees(late.tensor))
 
-    def is_rearranged(self, parting: Parting) -> bool:
+    def is_rearranged(self, divergence: Divergence) -> bool:
         """Whether code that only this run has puts shared values into another order."""
-        side, key = self.sides[parting.side], parting.origin
-        own_code = key not in self.sides[1 - parting.side].sites and bool(side.live_parents(key))
+        side, key = self.sides[divergence.side], divergence.origin
+        own_code = key not in self.sides[1 - divergence.side].sites and bool(side.live_parents(key))
         return own_code and side.sites[key].moves and side.lookup.match(key).share == 1
 
-    def is_superset(self, parting: Parting) -> bool:
-        return self.sides[parting.side].is_superset(parting, self.sides[1 - parting.side])
+    def is_superset(self, divergence: Divergence) -> bool:
+        return self.sides[divergence.side].is_superset(divergence, self.sides[1 - divergence.side])
 
-    def _precedes(self, a: Parting, b: Parting) -> bool:
+    def _precedes(self, a: Divergence, b: Divergence) -> bool:
         """By the run in which both sites occur. A given tensor is no place to look."""
         if GIVEN in (a.origin.op, b.origin.op):
             return b.origin.op == GIVEN != a.origin.op
@@ -275,15 +277,15 @@ class Comparison:
         return a.origin != a.first and b.origin == b.first
 
     @cached_property
-    def backward(self) -> GradientParting | None:
-        def telling(parting: GradientParting) -> tuple[bool, ...]:
-            others = self.sides[1 - parting.side].uses
-            own_code = any(use not in others for use in parting.uses)
-            return parting.hooked and not parting.uses, own_code, bool(parting.uses)
+    def backward(self) -> GradientDivergence | None:
+        def telling(divergence: GradientDivergence) -> tuple[bool, ...]:
+            others = self.sides[1 - divergence.side].uses
+            own_code = any(use not in others for use in divergence.uses)
+            return divergence.hooked and not divergence.uses, own_code, bool(divergence.uses)
 
         if not all(side.lookup.own.arrivals for side in self.sides):
             return None
-        found = [parting for side in (1, 0) if (parting := self.sides[side].backward)]
+        found = [divergence for side in (1, 0) if (divergence := self.sides[side].backward)]
         for side in self.sides:  # What differs further from the loss is a consequence.
             times = {key: i for i, key in enumerate(side.lookup.own.arrivals)}
             if len({times.get(p.tensor) for p in found} - {None}) == 2:

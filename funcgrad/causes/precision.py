@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from funcgrad.judge.damage import WORSE, damaged_sides
-from funcgrad.judge.hearing import Judgement
+from funcgrad.judge.experiments import Judgement
+from funcgrad.judge.precision_loss import WORSE, imprecise_sides
 from funcgrad.judge.reporting import report_of
 from funcgrad.report.tables import digits
 from funcgrad.runs.finding import Finding
@@ -30,7 +30,7 @@ def _error(judgement: Judgement, side: int, grads: Sketches | None = None) -> fl
 
 def swamping(judgement: Judgement) -> list[Finding]:
     findings = []
-    for side in reversed(damaged_sides(judgement.evidence)):
+    for side in reversed(imprecise_sides(judgement.evidence)):
         run = _watched(judgement, side, "compensated_sums")
         before, after = _error(judgement, side), _error(judgement, side, run.sketches)
         lengths = run.observed["compensated_sums"]
@@ -44,7 +44,7 @@ def swamping(judgement: Judgement) -> list[Finding]:
 
 def underflow(judgement: Judgement) -> list[Finding]:
     """What a healthy route suffers too is harmless."""
-    sides = damaged_sides(judgement.evidence)
+    sides = imprecise_sides(judgement.evidence)
     for side in reversed(sides):
         sites = _watched(judgement, side, "flushes").observed["flushes"]
         harmless = {}
@@ -59,7 +59,7 @@ def underflow(judgement: Judgement) -> list[Finding]:
 
 
 def ill_conditioned(judgement: Judgement) -> list[Finding]:
-    errors, sides = [_error(judgement, side) for side in SIDES], damaged_sides(judgement.evidence)
+    errors, sides = [_error(judgement, side) for side in SIDES], imprecise_sides(judgement.evidence)
     if not sides:
         return []
     both = min(errors) > max(errors) / WORSE

@@ -13,7 +13,7 @@ from torch import Tensor
 from funcgrad.causes.locator import Comparison
 from funcgrad.judge import rules, unreplayed
 from funcgrad.judge.allowances import SINGLE, allowances, sensitivities
-from funcgrad.judge.hearing import Judgement
+from funcgrad.judge.experiments import Judgement
 from funcgrad.replay.observers.passes import Pass, alike, mix
 from funcgrad.replay.observers.trace import UNOBSERVED, Trace
 from funcgrad.runs.finding import Finding

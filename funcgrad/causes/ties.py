@@ -18,9 +18,9 @@ _PICKS = re.compile("^(arg)?(max|min)$|topk|sort|median|kthvalue")
 
 def _suspects(rest: Remainder) -> list[str]:
     compared = rest.compared
-    partings = [parting for parting in compared.forward if not parting.harmless]
-    if partings:  # A tie that is broken otherwise selects other values.
-        sides = [(compared.sides[p.side], p.first) for p in partings]
+    divergences = [divergence for divergence in compared.forward if not divergence.harmless]
+    if divergences:  # A tie that is broken otherwise selects other values.
+        sides = [(compared.sides[p.side], p.first) for p in divergences]
         picks = [
             [k for k in side.ancestors([first]) if _PICKS.search(k.op)] for side, first in sides
         ]
@@ -32,9 +32,9 @@ def _suspects(rest: Remainder) -> list[str]:
     uses = [
         use
         for side in compared.sides
-        for parting in [side.backward]
-        if parting
-        for use in parting.uses[:1]
+        for divergence in [side.backward]
+        if divergence
+        for use in divergence.uses[:1]
     ]
     return (
         [use.place.of(use.node) for use in uses]

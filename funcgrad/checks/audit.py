@@ -15,10 +15,20 @@ from typing import Any
 
 import torch.distributed as dist
 
+from funcgrad.auditing import regroup
+from funcgrad.auditing.against import align, shared_names
+from funcgrad.auditing.coverage import described, left_out, limits_of_regrouping
+from funcgrad.auditing.error import ScriptError, Unfit
+from funcgrad.auditing.launch.call import Call
+from funcgrad.auditing.launch.command import Command
+from funcgrad.auditing.launch.machines import Leading, on_shared_folder
+from funcgrad.auditing.launch.workspace import handling, temporary_workspace
+from funcgrad.auditing.script import Launcher, Script, Setting
+from funcgrad.auditing.source import Borrowing, SameConstants, ScriptSource, Unobserved
 from funcgrad.checks.examine import Allow, examine, switched_off
 from funcgrad.inputs.arguments import require_choice
 from funcgrad.judge.allowances import FLOOR
-from funcgrad.judge.hearing import hear
+from funcgrad.judge.experiments import run_experiments
 from funcgrad.report import audit as words
 from funcgrad.report.data import Report
 from funcgrad.report.fields import Verdict
@@ -27,16 +37,6 @@ from funcgrad.runs.finding import Finding
 from funcgrad.runs.measure import combined, distance
 from funcgrad.runs.request import REPLAY
 from funcgrad.runs.run import Pair, Source, Unavailable
-from funcgrad.scripts import deal
-from funcgrad.scripts.against import align, shared_names
-from funcgrad.scripts.coverage import described, left_out, limits_of_the_deal
-from funcgrad.scripts.error import ScriptError, Unfit
-from funcgrad.scripts.launch.call import Call
-from funcgrad.scripts.launch.command import Command
-from funcgrad.scripts.launch.machines import Leading, on_shared_folder
-from funcgrad.scripts.launch.workspace import handling, temporary_workspace
-from funcgrad.scripts.script import Launcher, Script, Setting
-from funcgrad.scripts.source import Borrowing, SameConstants, ScriptSource, Unobserved
 
 Train = Sequence[str | os.PathLike[str]] | Callable[[], object]
 
@@ -125,38 +125,38 @@ def _audit(
     interventions = tuple(switched_off([code for code in codes if code in _SWITCHES]))
     setting = Setting(folder, step, timeout, interventions, announce, count(1))
     if len(launchers) == 1:
-        return _against_another_deal(Script(launchers[0], setting, "the script"), codes)
+        return _against_regrouped(Script(launchers[0], setting, "the script"), codes)
     script, other = map(Script, launchers, [setting] * 2, ["the script", "the reference"])
     return _against_another_script(script, other, codes)
 
 
-def _against_another_deal(script: Script, codes: Sequence[str]) -> Report:
-    script.scout()
-    step = script.scouted
-    own = _as_scouted(script)
-    if len(deal.samples_of(step.hands)) < 2:
-        return _dealt(own, None, limits_of_the_deal(step), codes)
-    feeds = deal.filled(step.hands, deal.dealt_again(step.hands))
+def _against_regrouped(script: Script, codes: Sequence[str]) -> Report:
+    script.run_first()
+    step = script.first_run
+    own = _as_first_run(script)
+    if len(regroup.samples_of(step.batches_by_rank)) < 2:
+        return _regrouped(own, None, limits_of_regrouping(step), codes)
+    feeds = regroup.filled(step.batches_by_rank, regroup.regrouped(step.batches_by_rank))
     other = ScriptSource(script, feeds, "with its samples dealt differently")
     try:
         if step.run.compilation and math.isfinite(combined(map(distance, step.run.grads.values()))):
             other.try_eagerly(own)
-        report = _dealt(own, other, limits_of_the_deal(step), codes)
+        report = _regrouped(own, other, limits_of_regrouping(step), codes)
         coupled = [cause.code for cause in report.causes] == ["sample_coupling"]
         if "sample_coupling" not in codes or not (coupled or report.verdict == "inconclusive"):
             return report
         obstacle = words.OBSTACLES["coupled"]
     except Unfit as error:
         obstacle = words.OBSTACLES["unfit"].format(error=error)
-    return _dealt(own, None, [words.NOT_DEALT.format(obstacle=obstacle)], codes)
+    return _regrouped(own, None, [words.REGROUPING_SKIPPED.format(obstacle=obstacle)], codes)
 
 
-def _dealt(
+def _regrouped(
     own: ScriptSource, other: ScriptSource | None, limits: Sequence[str], codes: Sequence[str]
 ) -> Report:
     script = own.script
     sources = SameConstants(own), SameConstants(Borrowing(own, other))
-    pair = Pair(sources, (script.name, script.name), _pieces(script), dealt=True)
+    pair = Pair(sources, (script.name, script.name), _pieces(script), regrouped=True)
     report = _examined(pair, [own], codes)
     if report.summary != words.FAULT:
         report = replace(report, summary=words.summary(report.verdict, other is not None))
@@ -169,7 +169,7 @@ def _dealt(
 
 def _against_another_script(script: Script, other: Script, codes: Sequence[str]) -> Report:
     alignment = align(script, other)
-    sides = [_as_scouted(other), replace(_as_scouted(script), doubts=tuple(alignment.doubts))]
+    sides = [_as_first_run(other), replace(_as_first_run(script), doubts=tuple(alignment.doubts))]
     sources: list[Source] = shared_names(script, other, list(sides))
     pair = Pair((sources[0], sources[1]), (other.name, script.name), _pieces(script))
     report = _examined(pair, sides[::-1], codes)
@@ -177,13 +177,15 @@ def _against_another_script(script: Script, other: Script, codes: Sequence[str])
     return replace(report, audited=audited, notes=(*alignment.notes, *report.notes))
 
 
-def _as_scouted(script: Script) -> ScriptSource:
-    hands = script.scouted.hands
-    return ScriptSource(script, deal.filled(hands, deal.samples_of(hands)))
+def _as_first_run(script: Script) -> ScriptSource:
+    batches_by_rank = script.first_run.batches_by_rank
+    return ScriptSource(
+        script, regroup.filled(batches_by_rank, regroup.samples_of(batches_by_rank))
+    )
 
 
 def _pieces(script: Script) -> str:
-    ranks = script.scouted.data_ranks
+    ranks = script.first_run.data_ranks
     if len(ranks) == 1:
         return "micro-batches"
     return "ranks" if ranks[0].passes == 1 else f"micro-batches of {len(ranks)} ranks"
@@ -195,11 +197,11 @@ def _examined(pair: Pair, sides: Sequence[ScriptSource], codes: Sequence[str]) -
     faults = [fault for fault in seen if fault.code not in codes]
     # These make any two gradients differ, so nothing can be told behind them.
     hidden = any(f.code == "unsynced" or "clips each micro-batch" in f.claims for f in faults)
-    if any(fault.code == "unsynced" and fault not in faults for fault in seen) and pair.dealt:
+    if any(fault.code == "unsynced" and fault not in faults for fault in seen) and pair.regrouped:
         pair = replace(pair, sources=(pair.sources[0], Borrowing(pair.sources[0], None)))
     if _needs_probes(pair, sides):
         for side in sides:
-            side.script.probes = 1 if pair.dealt else 2
+            side.script.probes = 1 if pair.regrouped else 2
     report = examine(pair, [code for code in codes if code in _SWITCHES], faults, not hidden)
     if report.verdict is Verdict.MISMATCH:
         agree = all(row.verdict is not Verdict.MISMATCH for row in report.parameters.values())
@@ -220,11 +222,11 @@ def _needs_probes(pair: Pair, sides: Sequence[ScriptSource]) -> bool:
     """Whether the replays are so close that rounding which they still hold may explain it."""
     first, second = map(Unobserved, pair.sources)
     plain = replace(pair, sources=(first, second)).under(*sides[0].script.setting.interventions)
-    return hear(plain).ruling.reason == "unprobed"
+    return run_experiments(plain).ruling.reason == "unprobed"
 
 
 def _faults(side: ScriptSource, is_reference: bool) -> list[Finding]:
-    step = side.script.scouted
+    step = side.script.first_run
     if all(grad is None for grad in step.run.grads.values()):
         raise ScriptError(
             f"At step {side.script.setting.step} of {side.script.name}, no parameter has a "

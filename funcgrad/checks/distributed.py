@@ -23,7 +23,7 @@ from funcgrad.checks.on_ranks import examine_on_ranks
 from funcgrad.inputs.arguments import LossFn, Names, Route, require_function, trainable
 from funcgrad.inputs.batch import count_samples, fingerprint, take
 from funcgrad.inputs.losses import backward_total
-from funcgrad.judge.hearing import hear
+from funcgrad.judge.experiments import run_experiments
 from funcgrad.pytorch.parallel import data_ranks, is_sharded
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.report.data import Report
@@ -101,7 +101,7 @@ def check_distributed(
             return report
         # Played in turn, the ranks are not the same if the loss or a hook communicates.
         control = Pair((in_turn, pair.sources[1])).under(*switched_off(allow))
-        faithful = hear(control).ruling.verdict.ok
+        faithful = run_experiments(control).ruling.verdict.ok
         observable = _Observable(pair.sources[1], in_turn if faithful else None)
         return examine(replace(pair, sources=(pair.sources[0], observable)), allow)
 

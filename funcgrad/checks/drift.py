@@ -21,7 +21,7 @@ from funcgrad.checks.examine import (
 )
 from funcgrad.inputs.arguments import Names, Route, require_count, require_function
 from funcgrad.inputs.batch import private_copy
-from funcgrad.judge.hearing import hear
+from funcgrad.judge.experiments import run_experiments
 from funcgrad.judge.rules import over_training
 from funcgrad.replay.nudge import nudge_
 from funcgrad.report.data import Drift, Report
@@ -52,7 +52,7 @@ class _Training:
         self._sources, self._batches, self._optimizer, self._bar = sources, batches, optimizer, bar
         self._allow, self._params = allow, list(sources[0].params.values())
         # Under autocast the rounding that matters is coarser than the weights' own.
-        self._size = 2 * hear(pair_of(*sources)).evidence.unit
+        self._size = 2 * run_experiments(pair_of(*sources)).evidence.unit
 
     def run(self, side: int, visit: Callable[[int], None], seed: int | None = None) -> None:
         """Train on copies. `visit` gets each step's number before it, and one more at the end.
@@ -131,7 +131,7 @@ def _distances(reference: list[Tensor], path: list[Tensor]) -> list[float]:
     return [ratio(float((a - b).norm()), float(b.norm())) for a, b in pairs]
 
 
-def _parting(distance: list[float], control: list[float], floor: float) -> int | None:
+def _divergence(distance: list[float], control: list[float], floor: float) -> int | None:
     """The step from which the distance stays well above what rounding has reached so far."""
     reached = itertools.accumulate(control, max)
     above = [not d <= _MARGIN * max(c, floor) for d, c in zip(distance, reached, strict=True)]
@@ -193,7 +193,7 @@ def check_drift(
             for seed in seeds:
                 away = _distances(paths[seed % 2], training.path(seed % 2, seed))
                 control[:] = map(max, control, away)
-            return _parting(distance, control, floor)
+            return _divergence(distance, control, floor)
 
         parts_at = add_controls(range(controls))
         steps = set(torch.linspace(0, len(batches) - 1, checkpoints).round().long().tolist())

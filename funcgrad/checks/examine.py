@@ -14,7 +14,7 @@ from funcgrad.causes.explain import explain
 from funcgrad.causes.kernel import wrong_kernels
 from funcgrad.inputs.arguments import Names, Route, require_choice, trainable
 from funcgrad.inputs.batch import count_samples, private_copy, require_samples
-from funcgrad.judge.hearing import judge, with_faults
+from funcgrad.judge.experiments import judge, with_faults
 from funcgrad.judge.reporting import report_of
 from funcgrad.report.data import Cause, Report
 from funcgrad.report.findings import cause_of

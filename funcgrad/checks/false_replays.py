@@ -9,8 +9,8 @@ import torch
 
 from funcgrad.judge import measuring, rules, unreplayed
 from funcgrad.judge.allowances import SINGLE
-from funcgrad.judge.damage import RUINED, relative_errors
 from funcgrad.judge.evidence import Evidence
+from funcgrad.judge.precision_loss import RUINED, relative_errors
 from funcgrad.runs.measure import combined, distance
 from funcgrad.sources.file import is_vouched, run_of
 from funcgrad.sources.files.precision import fits_in

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from funcgrad.auditing.traces import joined
 from funcgrad.checks.examine import Allow, examine, pair_of, switched_off, worded
 from funcgrad.judge.allowances import FLOOR
-from funcgrad.judge.hearing import judge
+from funcgrad.judge.experiments import judge
 from funcgrad.pytorch.parallel import is_sharded
 from funcgrad.ranks import require_group
 from funcgrad.report.data import Report
@@ -23,7 +24,6 @@ from funcgrad.runs.ratio import ratio
 from funcgrad.runs.request import REPLAY, WORKING, Request
 from funcgrad.runs.run import Remembered, Run, Unavailable, first_run
 from funcgrad.runs.shards import disagreement, holders_of
-from funcgrad.scripts.traces import joined
 from funcgrad.sources.ranks import InStep, own_group
 from funcgrad.sources.route import RouteSource
 

@@ -18,7 +18,7 @@ from funcgrad.checks.examine import (
 )
 from funcgrad.inputs.arguments import Names, Route, require_function
 from funcgrad.judge.evidence import Experiment
-from funcgrad.judge.hearing import foreseen, request_for
+from funcgrad.judge.experiments import foreseen, request_for
 from funcgrad.runs.measure import Grads, Sketches, combined, distance
 from funcgrad.runs.request import REPLAY, WORKING, Request
 from funcgrad.runs.run import Run, Source, Unavailable

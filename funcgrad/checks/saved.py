@@ -10,7 +10,7 @@ import torch
 
 from funcgrad.checks.examine import examine
 from funcgrad.checks.false_replays import require_computed, require_plausible, require_replay
-from funcgrad.judge.hearing import hear
+from funcgrad.judge.experiments import run_experiments
 from funcgrad.report.data import Report, Verdict
 from funcgrad.report.tables import listing
 from funcgrad.runs.run import Pair
@@ -44,7 +44,7 @@ def compare_saved(
     basis = f"A is {paths[0]} and B is {paths[1]}. No float64 replay was used."
     if replays and report.verdict is not Verdict.NONFINITE:
         replayed = pair(replays)
-        require_plausible(hear(replayed).evidence, files, replays)
+        require_plausible(run_experiments(replayed).evidence, files, replays)
         plain, report = report, examine(replayed)
         if report.verdict is Verdict.MISMATCH and plain.verdict is not Verdict.MISMATCH:
             for file, replay in zip(files, replays, strict=True):

@@ -9,11 +9,11 @@ import traceback
 from argparse import Namespace
 from collections.abc import Sequence
 
+from funcgrad.auditing.error import ScriptError
 from funcgrad.cli.arguments import new_parser
 from funcgrad.cli.streams import complain, divert_stdout, show, stdout_diverted, terminal_text
 from funcgrad.report.data import Report
 from funcgrad.report.tables import printable
-from funcgrad.scripts.error import ScriptError
 
 _OK, _FAILED, _BAD_INPUT, _INTERRUPTED = 0, 1, 2, 130
 

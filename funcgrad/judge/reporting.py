@@ -6,16 +6,16 @@ import math
 
 from funcgrad.judge import rules
 from funcgrad.judge.allowances import DOUBLE, SINGLE, allowances, errors_of, sensitivities
-from funcgrad.judge.damage import (
+from funcgrad.judge.evidence import Evidence, Experiment, Figures
+from funcgrad.judge.experiments import NEARBY, Judgement
+from funcgrad.judge.precision_loss import (
     RUINED,
     WORSE,
-    damaged_sides,
-    is_damaged,
+    imprecise_sides,
+    loses_precision,
     relative_errors,
     zero_on_paper,
 )
-from funcgrad.judge.evidence import Evidence, Experiment, Figures
-from funcgrad.judge.hearing import NEARBY, Judgement
 from funcgrad.report.data import Report
 from funcgrad.report.fields import ParameterFigures, Verdict
 from funcgrad.report.tables import digits, digits_text, listing
@@ -84,7 +84,7 @@ def _row(f: Figures, allowed: float | None, wrong: bool, judgement: Judgement) -
         verdict = Verdict.NONFINITE
     elif wrong:
         verdict = Verdict.MISMATCH
-    elif whole is Verdict.PRECISION_LOSS and _shares_damage(f, evidence):
+    elif whole is Verdict.PRECISION_LOSS and _shares_precision_loss(f, evidence):
         verdict = Verdict.PRECISION_LOSS
     elif f.gap == 0:
         verdict = Verdict.IDENTICAL
@@ -104,12 +104,13 @@ def _row(f: Figures, allowed: float | None, wrong: bool, judgement: Judgement) -
     )
 
 
-def _shares_damage(f: Figures, evidence: Evidence) -> bool:
+def _shares_precision_loss(f: Figures, evidence: Evidence) -> bool:
     if zero_on_paper(f.norm, max(f.errors), evidence.unit):
         return max(f.errors) > RUINED * evidence.norm / 2
     errors = [ratio(error + f.replay_gap, f.norm) for error in f.errors]
     return any(
-        is_damaged(errors[s], ratio(f.errors[1 - s], f.norm), evidence.units[s]) for s in (0, 1)
+        loses_precision(errors[s], ratio(f.errors[1 - s], f.norm), evidence.units[s])
+        for s in (0, 1)
     )
 
 
@@ -122,7 +123,7 @@ def _summary(judgement: Judgement, wrong: int) -> str:
         case Verdict.ROUNDING:
             return f"{both} differ only by rounding."
         case Verdict.PRECISION_LOSS:
-            return f"{both} are the same mathematics, but rounding {_damage(judgement)}."
+            return f"{both} are the same mathematics, but rounding {_precision_loss(judgement)}."
         case Verdict.MISMATCH if ruling.reason == "fault":
             return f"there is a fault that comparing {both} does not show."
         case Verdict.MISMATCH:
@@ -135,14 +136,14 @@ def _summary(judgement: Judgement, wrong: int) -> str:
     return f"the evidence cannot tell whether {both} agree."
 
 
-def _damage(judgement: Judgement) -> str:
+def _precision_loss(judgement: Judgement) -> str:
     evidence, names = judgement.evidence, judgement.pair.names
-    sides, errors = damaged_sides(evidence), relative_errors(evidence)
+    sides, errors = imprecise_sides(evidence), relative_errors(evidence)
     if not sides:
         left = digits_text(ratio(evidence.replay_gap, evidence.norm))
         return f"has left {left} in {names[judgement.ruling.side]}"
     who = "both" if len(sides) == 2 else names[sides[0]]
-    if not any(is_damaged(errors[s], errors[1 - s], evidence.units[s]) for s in sides):
+    if not any(loses_precision(errors[s], errors[1 - s], evidence.units[s]) for s in sides):
         return f"has ruined some parameters' gradients in {who}"
     return f"has left {digits_text(max(errors[side] for side in sides))} in {who}"
 

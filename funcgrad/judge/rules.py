@@ -17,8 +17,8 @@ from funcgrad.judge.allowances import (
     is_persistent,
     measured_noise,
 )
-from funcgrad.judge.damage import NOTICEABLE, RUINED, WORSE, damaged_sides, flushed
 from funcgrad.judge.evidence import Evidence, Experiment, Figures
+from funcgrad.judge.precision_loss import NOTICEABLE, RUINED, WORSE, flushed, imprecise_sides
 from funcgrad.report.fields import Verdict
 
 BLIND = 0.25
@@ -101,9 +101,9 @@ def _ruling(evidence: Evidence) -> Ruling:
         return Ruling(Verdict.IDENTICAL)
     if is_bare(evidence):
         return Ruling(Verdict.INCONCLUSIVE, "bare")
-    if damaged_sides(evidence):
+    if imprecise_sides(evidence):
         agree = evidence.gap < RUINED * evidence.norm
-        if followed and agree and not damaged_sides(followed):
+        if followed and agree and not imprecise_sides(followed):
             return Ruling(ordinary, "tipped")
         return Ruling(Verdict.PRECISION_LOSS)
     if _is_real(evidence) and not evidence.estimated:

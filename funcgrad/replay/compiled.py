@@ -21,8 +21,8 @@ from funcgrad.pytorch import dynamo
 from funcgrad.pytorch.inductor import compiled_graphs
 from funcgrad.pytorch.private import next_sequence_number
 from funcgrad.pytorch.source import module_label
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.graphs import Graphs
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import COMPILE, Compilation, Region
 from funcgrad.runs.request import Request
 
@@ -32,8 +32,8 @@ _kept: WeakKeyDictionary[Any, dict[Any, dynamo.Recompiled]] = WeakKeyDictionary(
 
 
 class Regions:
-    def __init__(self, scene: Scene, request: Request) -> None:
-        self._scene, self.log = scene, Compilation()
+    def __init__(self, context: RunContext, request: Request) -> None:
+        self._context, self.log = context, Compilation()
         self._changes = [
             tuple(map(str, c.arguments)) for c in request.interventions if c.name == COMPILE
         ]
@@ -91,9 +91,9 @@ class Regions:
                 if changes or self._calm:
                     call.callback = self._variant(call, changes[-1] if changes else ("afresh",))
             yield
-        is_early = self._scene.shadows is not None and len(self.log.regions) < _SKETCHED_CALLS
+        is_early = self._context.shadows is not None and len(self.log.regions) < _SKETCHED_CALLS
         outputs = filter(_can_sketch, tensors_in(call.result) if is_early else [])
-        sketches = tuple(map(self._scene.sketch, islice(outputs, _SKETCHED_OUTPUTS)))
+        sketches = tuple(map(self._context.sketch, islice(outputs, _SKETCHED_OUTPUTS)))
         has_nodes = next_sequence_number() > first_node
         self.log.regions.append(Region(name, backend, call.graphs, has_nodes, sketches))
 
@@ -102,7 +102,7 @@ class Regions:
         if self._ready:
             return
         self._ready = True
-        graphs = Graphs(self._scene, self.log) if self._scene.shadows else None
+        graphs = Graphs(self._context, self.log) if self._context.shadows else None
         self._stack.enter_context(compiled_graphs(graphs))
         if self._calm or self._changes:
             self._stack.enter_context(dynamo.uncached())
@@ -129,7 +129,7 @@ class Regions:
 
     def _name(self, target: Any) -> str:
         if isinstance(target, nn.Module):
-            paths = (path for path, m in self._scene.model.named_modules() if m is target)
+            paths = (path for path, m in self._context.model.named_modules() if m is target)
             path = next(paths, None)
             if path is None:
                 return f"a module ({type(target).__name__})"

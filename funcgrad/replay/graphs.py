@@ -15,17 +15,17 @@ from torch import Tensor
 from funcgrad.pytorch.inductor import Graph, own_draw
 from funcgrad.pytorch.private import unobserved
 from funcgrad.pytorch.source import place_of_line
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.generated import Trial, check_kernels, copies
 from funcgrad.replay.nudge import is_rounded
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import Compilation, WrongOp
 from funcgrad.state.memory import is_out_of_memory
 
 
 class Graphs:
-    def __init__(self, scene: Scene, log: Compilation) -> None:
-        assert scene.shadows is not None
-        self._model, self._shadows, self._log = scene.model, scene.shadows, log
+    def __init__(self, context: RunContext, log: Compilation) -> None:
+        assert context.shadows is not None
+        self._model, self._shadows, self._log = context.model, context.shadows, log
         self._noted: set[str] = set()
 
     def __call__(self, graph: Graph, inputs: list[Any]) -> list[Any]:

@@ -16,11 +16,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from funcgrad.pytorch.private import BatchNorm, unobserved
 from funcgrad.replay import repairs
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle, stand_in
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.hook_log import without_hook
 from funcgrad.replay.observers.weight_writes import WeightWrites
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import COMPILE
 
 _aten = torch.ops.aten
@@ -29,7 +29,7 @@ _NEARBY = 2.0**-7
 
 
 @contextmanager
-def expectations(scene: Scene, only_dropout: bool = False) -> Iterator[None]:
+def expectations(context: RunContext, only_dropout: bool = False) -> Iterator[None]:
     """Switches dropout off, and gives every sample the same fixed numbers for other draws."""
 
     def hook(op: Op, proceed: Proceed) -> Any:
@@ -46,39 +46,39 @@ def expectations(scene: Scene, only_dropout: bool = False) -> Iterator[None]:
         write = _aten.copy_.default if isinstance(value, Tensor) else _aten.fill_.Scalar
         return proceed(Op(write, (draw, value), {}))
 
-    scene.mode.add(hook)
+    context.mode.add(hook)
     yield
 
 
 @contextmanager
-def unshuffled(scene: Scene) -> Iterator[None]:
+def unshuffled(context: RunContext) -> Iterator[None]:
     def hook(op: Op, proceed: Proceed) -> Any:
         draw = proceed(op)
         if op.name == "randperm":
             return draw.copy_(torch.arange(len(draw), device=draw.device))
         return draw.zero_() if is_shuffle(op) else draw
 
-    scene.mode.add(hook)
+    context.mode.add(hook)
     yield
 
 
 @contextmanager
-def reseeded_python(scene: Scene) -> Iterator[None]:
+def reseeded_python(context: RunContext) -> Iterator[None]:
     random.seed(random.random())
     np.random.seed(random.getrandbits(32))
     yield
 
 
 @contextmanager
-def running_statistics(scene: Scene) -> Iterator[None]:
+def running_statistics(context: RunContext) -> Iterator[None]:
     """BatchNorm as in eval mode. One that keeps no statistics gets a mean of 0 and variance 1."""
-    for module in scene.model.modules():
+    for module in context.model.modules():
         if not isinstance(module, BatchNorm):
             continue
         # A route may call model.train(). A hook would not do: compiled code does not notice it.
         vars(module).update(training=False, train=partial(_stay, module))
         if module.running_mean is None:
-            like = next(chain(module.parameters(), scene.model.parameters()))
+            like = next(chain(module.parameters(), context.model.parameters()))
             module.running_mean = like.new_zeros(module.num_features)
             module.running_var = like.new_ones(module.num_features)
     yield
@@ -89,7 +89,7 @@ def _stay(module: nn.Module, mode: bool = True) -> nn.Module:
 
 
 @contextmanager
-def nearby_weights(scene: Scene) -> Iterator[None]:
+def nearby_weights(context: RunContext) -> Iterator[None]:
     """Gives small values to the weights that are all zero, and so cut others off from the loss."""
 
     def wake(module: nn.Module, *_: Any) -> None:
@@ -103,7 +103,7 @@ def nearby_weights(scene: Scene) -> Iterator[None]:
         seen.update(map(id, module.modules()))
 
     seen: set[int] = set()
-    for model in scene.holders:
+    for model in context.holders:
         wake(model)
     with register_module_forward_pre_hook(wake):  # Replicas of the model must stay equal to it.
         yield
@@ -123,7 +123,7 @@ INTERVENTIONS: dict[str, Callable[..., AbstractContextManager[Any]]] = {
     "reweighted": repairs.Reweighted,
     "without_ties": repairs.WithoutTies,
     "without_clipping": repairs.without_clipping,
-    "still_weights": lambda scene: nullcontext(WeightWrites(scene, dropped=True)),
+    "still_weights": lambda context: nullcontext(WeightWrites(context, dropped=True)),
     "without_hook": without_hook,
     COMPILE: lambda *_: nullcontext(),  # `replay.compiled` carries it out.
 }

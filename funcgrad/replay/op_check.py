@@ -11,9 +11,9 @@ from torch import Tensor
 
 from funcgrad.pytorch.private import running_node
 from funcgrad.pytorch.source import current_line
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.op_errors import Errors, can_measure, exact_results, main_results
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.compilation import WrongOp
 from funcgrad.runs.request import Request
 
@@ -30,8 +30,8 @@ class OpCheck:
     asked to, since a wrong op shows there as a large distance between a run and its replay.
     """
 
-    def __init__(self, scene: Scene, request: Request) -> None:
-        self._scene, self._request = scene, request
+    def __init__(self, context: RunContext, request: Request) -> None:
+        self._context, self._request = context, request
         self._shapes: dict[Hashable, set[Hashable]] = defaultdict(set)
         self.wrong: dict[Hashable, WrongOp] = {}
         self.unit = 0.0
@@ -44,7 +44,7 @@ class OpCheck:
             return True
         if not request.precision or request.nudge or request.observers or request.follow:
             return False
-        tensors = (*self._scene.params.values(), *self._scene.inputs)
+        tensors = (*self._context.params.values(), *self._context.inputs)
         return not all(t.is_cpu for t in tensors) or _rounds_on_the_cpu()
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
@@ -56,7 +56,7 @@ class OpCheck:
         exact = exact_results(op) if checked and kind in self.wrong else None
         result = proceed(op)
         if self._request.observers:
-            self._scene.locator.mark()
+            self._context.locator.mark()
         for index, tensor in main_results(op, result).items() if exact else ():
             if exact and isinstance(exact[index], Tensor) and exact[index].shape == tensor.shape:
                 tensor.copy_(exact[index].to(tensor.dtype))
@@ -78,7 +78,7 @@ class OpCheck:
             return
         node = running_node()
         if self._request.observers:
-            place = self._scene.locator.site(op.name)
+            place = self._context.locator.site(op.name)
         else:
             place = f"{op.name} {f'in {node.name()}, ' if node else ''}at {current_line()}"
         device, dtype = op.tensors[0].device.type, str(errors.dtype).removeprefix("torch.")

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import CheckpointFunction
 from funcgrad.inputs.batch import map_tensors
 from funcgrad.pytorch.graph import BACKWARDS
 from funcgrad.pytorch.source import called_function
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.backward_log import DETACHES, backward_numbers, full_name
-from funcgrad.replay.scene import Scene
 from funcgrad.state.preserve import patched
 
 _CLIPS = {"mul_", "_foreach_mul_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
@@ -34,7 +34,7 @@ _TIE_BREAK = 1e-9
 class Reweighted(TorchFunctionMode):
     """Multiplies losses. `table` has a rank, the number of its call of backward, and a weight."""
 
-    def __init__(self, _: Scene, *table: float) -> None:
+    def __init__(self, _: RunContext, *table: float) -> None:
         super().__init__()
         calls = zip(table[::3], table[1::3], strict=True)
         self._weights, self._calls = dict(zip(calls, table[2::3], strict=True)), backward_numbers()
@@ -48,9 +48,9 @@ class Reweighted(TorchFunctionMode):
 
 
 class Reattached(TorchFunctionMode):
-    def __init__(self, scene: Scene, module: str, line: str) -> None:
+    def __init__(self, context: RunContext, module: str, line: str) -> None:
         super().__init__()
-        self._locator, self._place = scene.locator, (module, line)
+        self._locator, self._place = context.locator, (module, line)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in DETACHES:
@@ -63,7 +63,7 @@ class Reattached(TorchFunctionMode):
 class WithoutTies(TorchFunctionMode):
     """Shifts what a maximum, a kink or a comparison is given, each entry more than the last."""
 
-    def __init__(self, _: Scene, direction: int) -> None:
+    def __init__(self, _: RunContext, direction: int) -> None:
         super().__init__()
         self._shift = direction * _TIE_BREAK
 
@@ -78,18 +78,18 @@ class WithoutTies(TorchFunctionMode):
 
 
 @contextmanager
-def without_clipping(scene: Scene) -> Iterator[None]:
+def without_clipping(context: RunContext) -> Iterator[None]:
     def hook(op: Op, proceed: Proceed) -> Any:
         if op.name in _CLIPS and "clip_grad" in called_function():
             return None if "foreach" in op.name else op.args[0]
         return proceed(op)
 
-    scene.mode.add(hook)
+    context.mode.add(hook)
     yield
 
 
 @contextmanager
-def kept_activations(scene: Scene) -> Iterator[None]:
+def kept_activations(context: RunContext) -> Iterator[None]:
     """Backward gets a copy of each tensor as it was saved: not packed, and not recomputed."""
 
     def call(function: Callable[..., Any], _: bool, *args: Any) -> Any:
@@ -106,7 +106,7 @@ def kept_activations(scene: Scene) -> Iterator[None]:
 
 @contextmanager
 def _on_functions(
-    repair: Callable[[Any], AbstractContextManager[None]], _: Scene, name: str
+    repair: Callable[[Any], AbstractContextManager[None]], _: RunContext, name: str
 ) -> Iterator[None]:
     """For every `autograd.Function` with this full name."""
     kinds: list[type] = [torch.autograd.Function]

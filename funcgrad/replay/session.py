@@ -14,16 +14,16 @@ from funcgrad.pytorch.private import load_compiler, local_tensor, unobserved
 from funcgrad.pytorch.source import Locator
 from funcgrad.replay.attention import FusedAttention
 from funcgrad.replay.compiled import Regions
-from funcgrad.replay.crossings import Crossings
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.interventions import INTERVENTIONS
 from funcgrad.replay.mode import Hook, Mode, tensors_of
 from funcgrad.replay.narrowing import Narrowing
 from funcgrad.replay.nudge import nudge_
 from funcgrad.replay.observers.registry import OBSERVERS
 from funcgrad.replay.op_check import OpCheck
+from funcgrad.replay.python_values import PythonValues
 from funcgrad.replay.recurrent import unfused_recurrence
 from funcgrad.replay.resizing import freeing_shadows
-from funcgrad.replay.scene import Scene
 from funcgrad.replay.shadows import Shadows
 from funcgrad.replay.steps import Steps
 from funcgrad.replay.widening import Widening
@@ -53,44 +53,44 @@ class Session:
         self._request, self._hooks = request, hooks
         models = (model,) if origin is None else (origin, model)
         shadows = _shadows(request, models)
-        self.scene = Scene(model, params, inputs, Mode(), shadows, Locator(model), models)
-        self.steps = Steps(self.scene, request.keep)
+        self.context = RunContext(model, params, inputs, Mode(), shadows, Locator(model), models)
+        self.steps = Steps(self.context, request.keep)
         self._observed: dict[str, Any] = {}
-        self._regions = Regions(self.scene, request)
-        self._ops = OpCheck(self.scene, request)
+        self._regions = Regions(self.context, request)
+        self._ops = OpCheck(self.context, request)
 
     def __enter__(self) -> Session:
         load_compiler()
         self._nudge_digits()
-        request, scene = self._request, self.scene
+        request, context = self._request, self.context
         with ExitStack() as stack:
-            if scene.shadows is not None:
-                crossings = Crossings(scene.shadows)
-                scene.mode.add(Widening(scene.shadows))
-                scene.mode.add(FusedAttention(scene.shadows))
-                scene.mode.add(crossings.lift)
-                if any(p.dtype == torch.float64 for p in scene.params.values()):
-                    scene.mode.add(Narrowing(scene.shadows))
+            if context.shadows is not None:
+                python_values = PythonValues(context.shadows)
+                context.mode.add(Widening(context.shadows))
+                context.mode.add(FusedAttention(context.shadows))
+                context.mode.add(python_values.lift)
+                if any(p.dtype == torch.float64 for p in context.params.values()):
+                    context.mode.add(Narrowing(context.shadows))
                 stack.enter_context(unfused_recurrence())
-                stack.enter_context(freeing_shadows(scene.shadows))
-                stack.enter_context(crossings)
+                stack.enter_context(freeing_shadows(context.shadows))
+                stack.enter_context(python_values)
                 stack.callback(SHADOWED.reset, SHADOWED.set(True))
             if self._ops.is_wanted:
-                scene.mode.add(self._ops)
+                context.mode.add(self._ops)
             stack.enter_context(self._regions.following())
             for hook in self._hooks:
-                scene.mode.add(hook)
-            scene.mode.add(self.steps)
+                context.mode.add(hook)
+            context.mode.add(self.steps)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             if request.observers:
                 # Autograd numbers its nodes by thread, and observers find places by those numbers.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                stack.enter_context(scene.locator.following())
+                stack.enter_context(context.locator.following())
             for change in request.interventions:
-                stack.enter_context(INTERVENTIONS[change.name](scene, *change.arguments))
+                stack.enter_context(INTERVENTIONS[change.name](context, *change.arguments))
             for name in request.observers:
-                self._observed[name] = stack.enter_context(OBSERVERS[name](scene))
-            stack.enter_context(scene.mode)
+                self._observed[name] = stack.enter_context(OBSERVERS[name](context))
+            stack.enter_context(context.mode)
             self._stack = stack.pop_all()
         return self
 
@@ -98,7 +98,7 @@ class Session:
         self._stack.__exit__(*error)
 
     def result(self) -> Run:
-        params, shadows = self.scene.params, self.scene.shadows
+        params, shadows = self.context.params, self.context.shadows
         kept = self.steps.gradients()
         with unobserved():
             sketches = {k: kept[k][1] if k in kept else sketch(None, p) for k, p in params.items()}
@@ -122,20 +122,20 @@ class Session:
         )
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-        if self.scene.shadows is not None:
+        if self.context.shadows is not None:
             for state in optimizer.state.values():
                 for tensor in tensors_of(list(state.values()) if isinstance(state, dict) else []):
-                    self.scene.shadows.ignore(tensor)
+                    self.context.shadows.ignore(tensor)
         return self.steps.before_step(optimizer, args, kwargs)
 
     def _nudge_digits(self) -> None:
         """Tensors that have a shadow are nudged there. The others are nudged themselves."""
-        nudge, shadows = self._request.nudge, self.scene.shadows
+        nudge, shadows = self._request.nudge, self.context.shadows
         if nudge is None or nudge.target == "constants":
             return
         # A kernel rounds float64 values anew only once they move in float32's last digit.
         size = unit_roundoff(torch.float32) if nudge.target == "kernels" else 0.0
-        for tensor in (*self.scene.inputs, *self.scene.params.values()):
+        for tensor in (*self.context.inputs, *self.context.params.values()):
             if shadows is None or tensor.dtype not in shadows.wider:
                 nudge_(tensor, nudge.seed, size)
 

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from funcgrad.pytorch.private import is_dtensor, local_tensor, running_node, storage_key, unobserved
 from funcgrad.pytorch.source import called_function
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed, tensors_of
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.measure import FINE_SKETCH, SKETCH, condensed, on_host
 from funcgrad.runs.shards import Part, part_of, sketch_of_part
 
@@ -27,10 +27,10 @@ class _Applied(NamedTuple):
 
 
 class Steps:
-    def __init__(self, scene: Scene, keep: str) -> None:
-        self._scene, self._keep = scene, keep
-        self._names = {id(p): name for name, p in scene.params.items()}
-        self._places = {_place(p): name for name, p in scene.params.items()}
+    def __init__(self, context: RunContext, keep: str) -> None:
+        self._context, self._keep = context, keep
+        self._names = {id(p): name for name, p in context.params.items()}
+        self._places = {_place(p): name for name, p in context.params.items()}
         self._applied: dict[str, _Applied] = {}
         self._stepped: set[str] = set()
         self._written: set[str] = set()
@@ -47,7 +47,7 @@ class Steps:
     def gradients(self) -> dict[str, Kept]:
         """What each parameter's last step applied, or else what `.grad` holds."""
         applied = {name: step.kept for name, step in self._counted().items()}
-        left = self._read(name for name in self._scene.params if name not in applied)
+        left = self._read(name for name in self._context.params if name not in applied)
         if not any(left[name][0].any() for name in self._by_hand if name in left):
             left |= self._by_hand
         return left | applied
@@ -56,7 +56,7 @@ class Steps:
         """A route that goes on to another backward pass and stops there, means that gradient."""
         if self.first_steps_count or self._stepped:
             return self._applied
-        grads = (self._scene.params[name].grad for name in self._applied)
+        grads = (self._context.params[name].grad for name in self._applied)
         with unobserved():
             left = any(g is not None and local_tensor(g).to_dense().any() for g in grads)
         return {} if left else self._applied
@@ -114,7 +114,7 @@ class Steps:
 
     def hand_to(self, optimizer: Optimizer) -> None:
         held = [p for group in optimizer.param_groups for p in group["params"]]
-        own = {*self._names, *map(id, self._scene.model.parameters())}
+        own = {*self._names, *map(id, self._context.model.parameters())}
         self._strangers |= {id(p) for p in held if id(p) not in own and p.grad is not None}
         names = [self._names[id(p)] for p in held if id(p) in self._names]
         # A fused optimizer takes the gradients still scaled, and the scale beside them.
@@ -132,10 +132,10 @@ class Steps:
         found = {}
         with unobserved():
             for name in names:
-                grad = self._scene.params[name].grad
+                grad = self._context.params[name].grad
                 if grad is None:
                     continue
-                values = self._scene.exact(grad).to_dense()
+                values = self._context.exact(grad).to_dense()
                 if scale is not None:
                     values = values / scale.to(values.device)
                 found[name] = self._kept(values, part_of(grad))
@@ -169,7 +169,7 @@ class Steps:
             self._note_clipping(tensors_of(op.args[0]), op.args[1])
         result = proceed(op)
         if op.name == "_amp_foreach_non_finite_check_and_unscale_" and op.args[1].any():
-            self._apply(self._scene.params)  # The scaler will skip the step.
+            self._apply(self._context.params)  # The scaler will skip the step.
         return result
 
     def _note_writes(self, tensors: list[Tensor]) -> None:
@@ -182,8 +182,8 @@ class Steps:
         if not isinstance(factor, Tensor):
             return
         clipped = {_place(grad) for grad in grads}
-        value = float(self._scene.exact(factor))
-        for name, parameter in self._scene.params.items():
+        value = float(self._context.exact(factor))
+        for name, parameter in self._context.params.items():
             if parameter.grad is not None and _place(parameter.grad) in clipped:
                 self._clipped_once &= name not in self._factors
                 self._factors[name] = value

@@ -19,7 +19,7 @@ OBSTACLES = {
     "coupled": "the samples of a batch act on each other, which was allowed",
     "one sample": "the DataLoader gave the step one sample, or one ready-made batch",
 }
-NOT_DEALT = (
+REGROUPING_SKIPPED = (
     "Weighting, sample coupling and a common factor, that is, how micro-batches and ranks are "
     "combined: {obstacle}, so there was nothing to deal again. " + _COMPARE
 )
@@ -57,8 +57,8 @@ _SUMMARIES = {
 FAULT = "the training step has a fault."
 
 
-def summary(verdict: Verdict, was_dealt: bool) -> str:
-    if verdict.ok and not was_dealt:
+def summary(verdict: Verdict, was_regrouped: bool) -> str:
+    if verdict.ok and not was_regrouped:
         return "the step's gradient is its float64 value up to rounding. It had no second route."
     return _SUMMARIES[verdict]
 

@@ -117,7 +117,7 @@ class Pair:
     """Those that hold for every run."""
     unclipped: bool = False
     """Whether the gradients are taken as they would be without clipping."""
-    dealt: bool = False
+    regrouped: bool = False
     """Whether the sides are the same code, with the samples grouped differently."""
     may_vanish: bool = False
     """Whether gradients that are all zero are an answer, as a function's are at a kink."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from funcgrad.judge import allowances as a
-from funcgrad.judge import damage, rules
+from funcgrad.judge import precision_loss, rules
 from funcgrad.judge.evidence import Constants, Evidence, Experiment, Figures, Response
 
 BFLOAT16 = 2.0**-8
@@ -102,13 +102,19 @@ def test_noise_that_would_hide_a_bug(share, expected):
     assert verdict(1e-3, responses=responses, kernels=True) == expected
 
 
-def test_the_limits_of_damage():
-    assert damage.is_damaged(1.1 * damage.RUINED, damage.RUINED, BFLOAT16)
-    assert not damage.is_damaged(0.9 * damage.RUINED, damage.RUINED, BFLOAT16)
-    assert damage.is_damaged(1.1 * damage.NOTICEABLE, a.SINGLE, a.SINGLE)
-    assert not damage.is_damaged(0.9 * damage.NOTICEABLE, a.SINGLE, a.SINGLE)
-    assert damage.is_damaged(1.1 * damage.WORSE * BFLOAT16, BFLOAT16, BFLOAT16)
-    assert not damage.is_damaged(0.9 * damage.WORSE * BFLOAT16, BFLOAT16, BFLOAT16)
+def test_the_limits_of_precision_loss():
+    assert precision_loss.loses_precision(
+        1.1 * precision_loss.RUINED, precision_loss.RUINED, BFLOAT16
+    )
+    assert not precision_loss.loses_precision(
+        0.9 * precision_loss.RUINED, precision_loss.RUINED, BFLOAT16
+    )
+    assert precision_loss.loses_precision(1.1 * precision_loss.NOTICEABLE, a.SINGLE, a.SINGLE)
+    assert not precision_loss.loses_precision(0.9 * precision_loss.NOTICEABLE, a.SINGLE, a.SINGLE)
+    assert precision_loss.loses_precision(1.1 * precision_loss.WORSE * BFLOAT16, BFLOAT16, BFLOAT16)
+    assert not precision_loss.loses_precision(
+        0.9 * precision_loss.WORSE * BFLOAT16, BFLOAT16, BFLOAT16
+    )
 
 
 def test_a_plain_pass_needs_one_replay():

@@ -23,7 +23,7 @@ class Plan:
     batches: Iterator[tuple[Any, Tensor | None]]
     """Each batch with its samples' indices, or with None if only their order is known."""
     length: int | None
-    dealt: bool = False
+    regrouped: bool = False
     """Whether the ranks take turns at one stream of batches."""
 
 
@@ -115,9 +115,9 @@ def _stream(
 ) -> Plan:
     """Ranks that all start with the same batch hold the same stream. Others are already sharded."""
     head = list(itertools.islice(stream, 1))
-    dealt = ranks > 1 and len(set(gather(fingerprint(head)))) == 1
+    regrouped = ranks > 1 and len(set(gather(fingerprint(head)))) == 1
     batches: Iterator[Any] = itertools.chain(head, stream)
-    if dealt:
+    if regrouped:
         batches = itertools.islice(batches, rank, None, ranks)
         length = length and len(range(rank, length, ranks))
-    return Plan(((batch, None) for batch in batches), length, dealt)
+    return Plan(((batch, None) for batch in batches), length, regrouped)

@@ -157,7 +157,7 @@ def _result(tally: _Tally, work: Plan, params: Mapping[str, Tensor], gather: Gat
         variance[name] = (moments.scatter / (moments.count - 1)).to(
             parameter.device, dtype.to_real()
         )
-    indices, order = _positions(tallies, work.dealt).sort()
+    indices, order = _positions(tallies, work.regrouped).sort()
     real = max((v.dtype for v in variance.values()), key=lambda dtype: dtype.itemsize)
     losses = _joined(t.losses for t in tallies).to(real)[order]
     norms = _joined(t.norms for t in tallies).to(real)[order]
@@ -172,11 +172,11 @@ def _joined(arrays: Iterable[array[Any]]) -> Tensor:
     return torch.from_numpy(np.concatenate([np.asarray(part) for part in arrays]))
 
 
-def _positions(tallies: list[_Tally], dealt: bool) -> Tensor:
+def _positions(tallies: list[_Tally], regrouped: bool) -> Tensor:
     """The index in the data set of each sample, in the order of the ranks' tallies."""
     if any(t.indices for t in tallies):
         return _joined(t.indices for t in tallies)
-    if not dealt:
+    if not regrouped:
         return torch.arange(sum(len(t.norms) for t in tallies), device="cpu")
     turns = itertools.chain(*itertools.zip_longest(*(t.sizes for t in tallies), fillvalue=0))
     sizes = list(turns)

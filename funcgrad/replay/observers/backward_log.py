@@ -29,11 +29,11 @@ from funcgrad.pytorch.private import (
     unobserved,
 )
 from funcgrad.pytorch.source import Place, called_function, current_line
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.observers.passes import Packed, Pass, layout_of
 from funcgrad.replay.observers.replicas import Replicas
 from funcgrad.replay.observers.terms import is_curve, shares_of, terms_of
 from funcgrad.replay.observers.values import ValueLog
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.measure import sketch
 from funcgrad.state.preserve import patched
 
@@ -99,21 +99,21 @@ def full_name(function: type) -> str:
 class BackwardLog(TorchFunctionMode):
     """With a log of `values` it also splits each loss into its terms, which that must not see."""
 
-    def __init__(self, scene: Scene, replicas: Replicas, values: ValueLog | None) -> None:
+    def __init__(self, context: RunContext, replicas: Replicas, values: ValueLog | None) -> None:
         super().__init__()
-        self._scene, self._params, self._locator = scene, scene.params, scene.locator
+        self._context, self._params, self._locator = context, context.params, context.locator
         self._replicas, self._values = replicas, values
         self._unread: dict[int, list[tuple[Pass, str, Tensor]]] = defaultdict(list)
         """What passes delivered to a copy of a parameter. It counts once the route reads it."""
-        self._names = {id(p): name for name, p in scene.params.items()}
-        self._layout, self._calls = layout_of(scene.params), backward_numbers()
+        self._names = {id(p): name for name, p in context.params.items()}
+        self._layout, self._calls = layout_of(context.params), backward_numbers()
         self._held: set[int] | None = None
         """The storages of the gradients, for as long as no `.grad` can have been replaced."""
         self.log = Backwards()
 
     def _receive(self, this: Pass, name: str, grad: Tensor | None) -> None:
         if grad is not None:
-            this.add(name, self._scene.sketch(grad))
+            this.add(name, self._context.sketch(grad))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -146,7 +146,7 @@ class BackwardLog(TorchFunctionMode):
         copies = self._replicas.among(leaves)
         self.log.reached.update(self._names[i] for i in leaves if i in self._names)
         with unobserved():
-            loss = _value(*(list(map(self._scene.exact, tensors_in(t))) for t in (roots, given)))
+            loss = _value(*(list(map(self._context.exact, tensors_in(t))) for t in (roots, given)))
         this = Pass(current_line(), Packed(self._layout), loss, call=call)
         if len(roots) == 1 and given is None and nodes:
             self._split(roots[0], this)
@@ -218,7 +218,7 @@ class BackwardLog(TorchFunctionMode):
 
     def _hold(self, this: Pass, name: str, copy: int, grad: Tensor | None) -> None:
         if grad is not None:
-            self._unread[copy].append((this, name, self._scene.sketch(grad)))
+            self._unread[copy].append((this, name, self._context.sketch(grad)))
 
     def _read(self, copy: Tensor) -> None:
         for this, name, delivered in self._unread.pop(id(copy), ()):
@@ -239,7 +239,7 @@ class BackwardLog(TorchFunctionMode):
             this = Pass(
                 current_line(),
                 Packed(self._layout),
-                float(self._scene.exact(physical(roots[0])[0])),
+                float(self._context.exact(physical(roots[0])[0])),
             )
             for (name, _), grad in zip(copies, result, strict=True):
                 if grad is not None:

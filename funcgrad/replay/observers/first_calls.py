@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import transform_level, unobserved
 from funcgrad.pytorch.source import hookable_modules, module_label
-from funcgrad.replay.scene import Scene
+from funcgrad.replay.context import RunContext
 
 
 @contextmanager
-def first_calls(scene: Scene) -> Iterator[dict[tuple[str, str], Tensor]]:
+def first_calls(context: RunContext) -> Iterator[dict[tuple[str, str], Tensor]]:
     """Sketches of each module's input and output and of their gradients, in order of time."""
     seen: dict[tuple[str, str], Tensor] = {}
 
     def gradient(key: tuple[str, str], grad: Tensor | None) -> None:
         if grad is not None and key not in seen:
-            seen[key] = scene.sketch(grad)
+            seen[key] = context.sketch(grad)
 
     def note(label: str, kind: str, tensors: list[Tensor]) -> None:
         if (label, kind) in seen or transform_level():
@@ -31,7 +31,7 @@ def first_calls(scene: Scene) -> Iterator[dict[tuple[str, str], Tensor]]:
         with unobserved():
             for tensor in [t for t in tensors if t.layout == torch.strided and t.numel()][:1]:
                 if tensor.is_floating_point():
-                    seen[label, kind] = scene.sketch(tensor)
+                    seen[label, kind] = context.sketch(tensor)
                 if tensor.requires_grad:
                     tensor.register_hook(partial(gradient, (label, f"{kind} gradient")))
 
@@ -42,7 +42,7 @@ def first_calls(scene: Scene) -> Iterator[dict[tuple[str, str], Tensor]]:
         note(label, "output", [t for t in tensors_in(output) if t.is_floating_point() and t.ndim])
 
     with ExitStack() as stack:
-        for name, module in hookable_modules(scene.model):
+        for name, module in hookable_modules(context.model):
             label = module_label(name, module)
             stack.enter_context(
                 module.register_forward_pre_hook(partial(enter, label), with_kwargs=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 from funcgrad.pytorch.graph import metadata
 from funcgrad.pytorch.private import accumulate_hooks, gradient_hooks, unobserved
 from funcgrad.pytorch.source import Place, is_users
-from funcgrad.replay.scene import Scene
+from funcgrad.replay.context import RunContext
 from funcgrad.state.preserve import patched
 
 Hook = Callable[..., Any]
@@ -34,7 +34,7 @@ class HookCalls:
 
 
 @contextmanager
-def hook_log(scene: Scene) -> Iterator[dict[str, HookCalls]]:
+def hook_log(context: RunContext) -> Iterator[dict[str, HookCalls]]:
     log: dict[str, HookCalls] = {}
     on_leaves: dict[object, Counter[str]] = {}
 
@@ -44,7 +44,7 @@ def hook_log(scene: Scene) -> Iterator[dict[str, HookCalls]]:
         counts = (on_leaves if node is None else metadata(node)).setdefault(
             id(tensor) if node is None else slot, Counter()
         )
-        calls = log.setdefault(name, HookCalls(scene.locator.here(), node is None))
+        calls = log.setdefault(name, HookCalls(context.locator.here(), node is None))
 
         def counted(*args: Any) -> Any:
             counts[name] += 1
@@ -53,21 +53,21 @@ def hook_log(scene: Scene) -> Iterator[dict[str, HookCalls]]:
 
         return counted
 
-    with _wrapped(scene, wrap):
+    with _wrapped(context, wrap):
         yield log
 
 
 @contextmanager
-def without_hook(scene: Scene, muted: str) -> Iterator[None]:
+def without_hook(context: RunContext, muted: str) -> Iterator[None]:
     def wrap(name: str, hook: Hook, _: Tensor) -> Hook:
         return (lambda *_: None) if name == muted else hook
 
-    with _wrapped(scene, wrap):
+    with _wrapped(context, wrap):
         yield
 
 
 @contextmanager
-def _wrapped(scene: Scene, wrap: Wrap) -> Iterator[None]:
+def _wrapped(context: RunContext, wrap: Wrap) -> Iterator[None]:
     def wrapped(hook: Hook, tensor: Tensor) -> Hook:
         name = getattr(hook, "users_hook", None) or _name(hook)
         wrapper: Any = hook
@@ -85,7 +85,7 @@ def _wrapped(scene: Scene, wrap: Wrap) -> Iterator[None]:
             table[key] = hook
 
     with ExitStack() as stack:
-        for parameter in scene.params.values():
+        for parameter in context.params.values():
             for table in (gradient_hooks(parameter), accumulate_hooks(parameter)):
                 for key, hook in list(table.items()):
                     stack.callback(restore, table, key, hook)

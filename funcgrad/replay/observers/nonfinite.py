@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.private import unobserved
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
-from funcgrad.replay.scene import Scene
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ def _nonfinite(tree: Any) -> list[Tensor]:
 
 
 @contextmanager
-def nonfinite(scene: Scene) -> Iterator[list[Origin]]:
+def nonfinite(context: RunContext) -> Iterator[list[Origin]]:
     """Masks hold infinities on purpose, so only what reaches a gradient is blamed."""
     origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
-    for name, value in {**scene.model.state_dict(), "": scene.inputs}.items():
+    for name, value in {**context.model.state_dict(), "": context.inputs}.items():
         for tensor in _nonfinite(value):
             origins[tensor.untyped_storage()] = Origin(given=repr(name) if name else "the batch")
     grads: list[Origin] = []
@@ -48,7 +48,7 @@ def nonfinite(scene: Scene) -> Iterator[list[Origin]]:
         parent = min(parents, key=lambda origin: origin.deliberate, default=None)
         if parent is not None and (had_nan or not has_nan):
             return parent
-        site = scene.locator.site(op.name)
+        site = context.locator.site(op.name)
         if not has_nan:
             asked = any(isinstance(a, float) and math.isinf(a) for a in op.args)
             return Origin(infinity=site, deliberate=asked)
@@ -66,7 +66,7 @@ def nonfinite(scene: Scene) -> Iterator[list[Origin]]:
         if op.name.startswith("_amp_foreach"):  # The scaler may clear them before the run ends.
             grads.extend(parents)
         result = proceed(op)
-        scene.locator.mark()
+        context.locator.mark()
         for tensor in _nonfinite(op.written if result is None else result):
             origin = origin_of(op, parents, bool(with_nan), bool(tensor.isnan().any()))
             origins[tensor.untyped_storage()] = origin
@@ -74,10 +74,10 @@ def nonfinite(scene: Scene) -> Iterator[list[Origin]]:
 
     def note(*_: Any) -> None:
         with unobserved():
-            found = _nonfinite([p.grad for p in scene.params.values()])
+            found = _nonfinite([p.grad for p in context.params.values()])
             grads.extend(origins.get(grad.untyped_storage(), Origin()) for grad in found)
 
-    scene.mode.add(hook)
+    context.mode.add(hook)
     with register_optimizer_step_pre_hook(note):
         yield grads
     note()

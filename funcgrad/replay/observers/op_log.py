@@ -10,9 +10,9 @@ from torch import Tensor
 
 from funcgrad.pytorch.private import running_node
 from funcgrad.pytorch.source import Place, current_line
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import drawn, is_draw, is_shuffle
 from funcgrad.replay.mode import Op, Proceed
-from funcgrad.replay.scene import Scene
 
 DIVISOR = "in the loss's divisor"
 _Number = tuple[str, float | Tensor]
@@ -39,13 +39,13 @@ class Ops:
     """The numbers of entries that masks were counted to keep."""
 
 
-def op_log(scene: Scene) -> Ops:
+def op_log(context: RunContext) -> Ops:
     log = Ops()
 
     def note(table: dict[tuple[str, str], list[float]], found: _Number | None) -> None:
         if found is not None:
             what, value = found
-            exact = scene.exact(value) if isinstance(value, Tensor) else value
+            exact = context.exact(value) if isinstance(value, Tensor) else value
             table.setdefault((what, current_line()), []).append(float(exact))
 
     def hook(op: Op, proceed: Proceed) -> Any:
@@ -54,7 +54,7 @@ def op_log(scene: Scene) -> Ops:
             values = drawn(op, result).flatten().cpu().double()
             mark = float(values @ torch.arange(1, len(values) + 1, device="cpu").double().sin())
             kinds = late, is_shuffle(op), torch.is_grad_enabled()
-            log.draws.append(Draw(scene.locator.here(), (len(values), mark), *kinds))
+            log.draws.append(Draw(context.locator.here(), (len(values), mark), *kinds))
         elif not late:
             note(log.counts, _count(op, result))
             note(log.scalings, _scaling(op, result))
@@ -62,7 +62,7 @@ def op_log(scene: Scene) -> Ops:
                 log.masked.add(float(result))
         return result
 
-    scene.mode.add(hook)
+    context.mode.add(hook)
     return log
 
 

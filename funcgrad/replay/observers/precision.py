@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import is_random
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.op_errors import widened
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.measure import distance, in_float64, unit_roundoff
 from funcgrad.runs.ratio import ratio
 from funcgrad.state.memory import widest
@@ -36,7 +36,7 @@ def _is_narrow(value: Any) -> TypeGuard[Tensor]:
 
 
 @contextmanager
-def compensated_sums(scene: Scene) -> Iterator[dict[str, int]]:
+def compensated_sums(context: RunContext) -> Iterator[dict[str, int]]:
     """Carries what each addition rounds away into the next. Yields the sums' lengths by site."""
     sums: WeakKeyDictionary[Any, tuple[Tensor, Tensor, int]] = WeakKeyDictionary()
     lengths: dict[str, int] = {}
@@ -55,18 +55,18 @@ def compensated_sums(scene: Scene) -> Iterator[dict[str, int]]:
         elif name in _RUNNING_SUMS and _is_narrow(args[0]):
             wide = _in_float64(op)
         result = proceed(op)
-        scene.locator.mark()
+        context.locator.mark()
         if wide is not None:
             # An op that sums inside is as bad as the chain that would lose as much.
             lost = ratio(distance(result, wide), distance(wide)) / unit_roundoff(result.dtype)
             length = count or int(min(lost, 2.0**30) ** 2)
             if length > max(lengths.values(), default=0):
-                lengths[scene.locator.site(name)] = length
+                lengths[context.locator.site(name)] = length
             result.copy_(wide.to(result.dtype))
             sums[result.untyped_storage()] = result.clone(), wide, max(count, 1)
         return result
 
-    scene.mode.add(hook)
+    context.mode.add(hook)
     yield lengths
 
 
@@ -79,7 +79,7 @@ class Flush(NamedTuple):
 
 
 @contextmanager
-def flushes(scene: Scene) -> Iterator[dict[str, Flush]]:
+def flushes(context: RunContext) -> Iterator[dict[str, Flush]]:
     """Repeats each op in float64, to see what falls below the smallest normal number."""
     sites: dict[str, Flush] = {}
 
@@ -89,7 +89,7 @@ def flushes(scene: Scene) -> Iterator[dict[str, Flush]]:
             with suppress(RuntimeError):
                 wide = _in_float64(op)
         result = proceed(op)
-        scene.locator.mark()
+        context.locator.mark()
         narrow, wide = (r[0] if isinstance(r, tuple) else r for r in (result, wide))
         if _is_narrow(narrow) and isinstance(wide, Tensor) and wide.shape == narrow.shape:
             narrow = narrow.to(wide.device)
@@ -97,10 +97,10 @@ def flushes(scene: Scene) -> Iterator[dict[str, Flush]]:
             error = ratio(distance(narrow[small], wide[small]), distance(wide))
             if error > 4 * unit_roundoff(narrow.dtype):
                 share = float((small & (narrow == 0)).sum() / wide.count_nonzero())
-                site = scene.locator.site("a cast" if op.name == "_to_copy" else op.name)
+                site = context.locator.site("a cast" if op.name == "_to_copy" else op.name)
                 if site not in sites or error > sites[site].error:
                     sites[site] = Flush(error, share, str(narrow.dtype))
         return result
 
-    scene.mode.add(hook)
+    context.mode.add(hook)
     yield sites

@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.observers.first_calls import first_calls
 from funcgrad.replay.observers.nonfinite import nonfinite
 from funcgrad.replay.observers.precision import compensated_sums, flushes
 from funcgrad.replay.observers.trace import trace
-from funcgrad.replay.scene import Scene
 
-OBSERVERS: dict[str, Callable[[Scene], AbstractContextManager[Any]]] = {
+OBSERVERS: dict[str, Callable[[RunContext], AbstractContextManager[Any]]] = {
     "trace": trace,
     "terms": partial(trace, in_full=True),
     "first_calls": first_calls,

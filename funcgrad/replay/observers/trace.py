@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.observers.backward_log import BackwardLog, Backwards, visible_backward
 from funcgrad.replay.observers.hook_log import HookCalls, hook_log
 from funcgrad.replay.observers.op_log import Ops, op_log
@@ -14,7 +15,6 @@ from funcgrad.replay.observers.passes import Pass, mix
 from funcgrad.replay.observers.replicas import Replicas
 from funcgrad.replay.observers.values import ValueLog, Values
 from funcgrad.replay.observers.weight_writes import WeightWrites
-from funcgrad.replay.scene import Scene
 from funcgrad.runs.measure import Sketches
 from funcgrad.state.randomness import RandomState
 
@@ -48,17 +48,17 @@ UNOBSERVED = Trace(Backwards(opaque=True), Ops())
 
 
 @contextmanager
-def trace(scene: Scene, in_full: bool = False) -> Iterator[Trace]:
+def trace(context: RunContext, in_full: bool = False) -> Iterator[Trace]:
     # A model that gets its weights from another hands its gradients back by a backward pass.
-    replicas = Replicas(scene.model, {} if scene.holders[1:] else scene.params)
-    values = ValueLog(scene) if in_full else None
-    backward = BackwardLog(scene, replicas, values)
-    observed = Trace(backward.log, op_log(scene), scene.locator.group_sizes)
+    replicas = Replicas(context.model, {} if context.holders[1:] else context.params)
+    values = ValueLog(context) if in_full else None
+    backward = BackwardLog(context, replicas, values)
+    observed = Trace(backward.log, op_log(context), context.locator.group_sizes)
     with ExitStack() as stack:
         if values is not None:
             observed.values = stack.enter_context(values.following())
-        observed.weight_writes = WeightWrites(scene).lines
-        observed.hooks = stack.enter_context(hook_log(scene))
+        observed.weight_writes = WeightWrites(context).lines
+        observed.hooks = stack.enter_context(hook_log(context))
         with replicas.watching(), backward, visible_backward():
             yield observed
     observed.python_random = RandomState().python_fingerprint()

@@ -30,9 +30,9 @@ from funcgrad.pytorch.private import (
     unobserved,
 )
 from funcgrad.pytorch.source import Place
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed, tensors_of
 from funcgrad.replay.observers.sampling import Sample, Tap, Use, merged
-from funcgrad.replay.scene import Scene
 
 GIVEN = "a given tensor"
 _MOVES = {
@@ -128,9 +128,9 @@ class _Memory:
 
 
 class ValueLog:
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, context: RunContext) -> None:
         self.log, self._paused = Values(), False
-        self._scene, self._locator = scene, scene.locator
+        self._context, self._locator = context, context.locator
         self._memory: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
         self._occurrences: Counter[Key] = Counter()
         self._unmerged: dict[Key, Sample] = {}
@@ -138,13 +138,13 @@ class ValueLog:
         self._results: list[Tensor] = []
         """Of the last op. They only get their autograd nodes once it has returned."""
         self._time, self._received, self._name = 0, 0, object()
-        for name, parameter in scene.model.named_parameters():
+        for name, parameter in context.model.named_parameters():
             if _is_plain(local_tensor(parameter)):
                 self._of(local_tensor(parameter)).weight = name
 
     @contextmanager
     def following(self) -> Iterator[Values]:
-        self._scene.mode.add(self._hook)
+        self._context.mode.add(self._hook)
         with backward_calls(self._backward):
             yield self.log
         self._results = []
@@ -254,7 +254,7 @@ class ValueLog:
         code = Key(site.args[0], place.module, place.line, 0)
         key = code._replace(occurrence=self._occurrences[code])
         self._occurrences[code] += 1
-        tap = Tap(self._scene.exact(tensor))
+        tap = Tap(self._context.exact(tensor))
         if key in self.log.sites:
             self._merge(key)
             self._unmerged[key] = tap.sample
@@ -313,7 +313,7 @@ class ValueLog:
         with unobserved():
             for call, grad in zip(calls, grads, strict=False):
                 if call is not None and grad is not None and _is_plain(grad):
-                    call.tap.receive(use, self._scene.exact(grad))
+                    call.tap.receive(use, self._context.exact(grad))
                     self._received += 1
                     if use is None:
                         self.log.arrivals.setdefault(call.key)

@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from funcgrad.pytorch.parallel import is_sharded
 from funcgrad.pytorch.private import running_node, storage_key
 from funcgrad.pytorch.source import current_line
+from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
-from funcgrad.replay.scene import Scene
 
 
 class WeightWrites:
     """With `dropped`, no write after the first backward pass has any effect."""
 
-    def __init__(self, scene: Scene, dropped: bool = False) -> None:
+    def __init__(self, context: RunContext, dropped: bool = False) -> None:
         self.lines: list[str] = []
         self._dropped, self._has_begun, self._pending = dropped, False, ""
         self._weights: dict[object, Tensor] = {}
         """By storage, for writes through `.data`. They are held, so no key is used again."""
-        if not is_sharded(scene.model):  # There, gathering the weights is such a write.
-            scene.mode.add(self._hook)
+        if not is_sharded(context.model):  # There, gathering the weights is such a write.
+            context.mode.add(self._hook)
 
     def _hook(self, op: Op, proceed: Proceed) -> Any:
         if running_node() is not None:

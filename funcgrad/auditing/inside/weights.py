@@ -1,0 +1,68 @@
+"""Gives every start the weights of the first, also where the ranks shard them otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from funcgrad.auditing.folder import Store, digest
+from funcgrad.auditing.inside.model import Model
+from funcgrad.auditing.messages import Loaded, Piece, Weights
+from funcgrad.auditing.samples import raw_bytes
+from funcgrad.pytorch.private import local_tensor
+from funcgrad.runs.shards import Part, part_of
+
+
+def keep_weights(model: Model, store: Store) -> dict[str, Piece]:
+    return {
+        key: Piece(part_of(tensor), _dtype(tensor), store.put(raw_bytes(local_tensor(tensor))))
+        for key, tensor in _readable(model).items()
+    }
+
+
+def load_weights(model: Model, weights: Weights, store: Store) -> Loaded:
+    changed = rounded = False
+    matched = set()
+    for key, tensor in _readable(model).items():
+        part, own = part_of(tensor), local_tensor(tensor).detach()
+        pieces = weights.get(key, ())
+        if not pieces or pieces[0].part.whole != part.whole:
+            continue
+        matched.add(key)
+        if Piece(part, _dtype(tensor), digest(raw_bytes(own))) in pieces:
+            continue
+        wanted = _assembled(part, pieces, store).to(own.device)
+        changed |= not torch.equal(own.to(wanted.dtype), wanted)
+        own.copy_(wanted)
+        rounded |= not torch.equal(own.to(wanted.dtype).nan_to_num(), wanted.nan_to_num())
+    unmatched = tuple(name for name, key in model.keys.items() if key not in matched)
+    return Loaded(changed, rounded, unmatched)
+
+
+def _readable(model: Model) -> dict[str, Tensor]:
+    def is_plain(tensor: Tensor) -> bool:
+        is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+        return is_dense and type(tensor.detach()) is Tensor
+
+    return {key: t for key, t in model.state().items() if is_plain(local_tensor(t))}
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _assembled(part: Part, pieces: Sequence[Piece], store: Store) -> Tensor:
+    dtype = getattr(torch, pieces[0].dtype)
+    values = torch.zeros(part.shape, dtype=dtype, device="cpu")
+    for piece in pieces:
+        here, there = [], []
+        for start, length, other, other_length in zip(*part[1:3], *piece.part[1:3], strict=True):
+            low, high = max(start, other), min(start + length, other + other_length)
+            here.append(slice(low - start, max(low, high) - start))
+            there.append(slice(low - other, max(low, high) - other))
+        if values[tuple(here)].numel():
+            stored = torch.frombuffer(bytearray(store.get(piece.key)), dtype=dtype)
+            values[tuple(here)] = stored.view(piece.part.shape)[tuple(there)]
+    return values

@@ -1,0 +1,163 @@
+"""One start of a callable, in the caller's own process."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.optim import Optimizer
+
+from funcgrad.auditing.folder import Start, receive
+from funcgrad.auditing.inside.probe import Probe, wait_for_the_end
+from funcgrad.auditing.journal import Journal
+from funcgrad.auditing.launch.waiting import failure, has_all_ranks, late, no_step, wait
+from funcgrad.auditing.launch.workspace import clean_up, environment, handling, uninterrupted
+from funcgrad.auditing.processes import leased, sign_in
+from funcgrad.pytorch.private import leaving_no_mode, load_compiler
+from funcgrad.state.preserve import preserved
+from funcgrad.state.reach import Reach, reach
+from funcgrad.state.stand_ins import stand_ins
+
+
+class _Stop(BaseException):
+    """Ends the callable. Code that catches `Exception` lets it through."""
+
+
+@dataclass(frozen=True)
+class Call:
+    train: Callable[[], object]
+
+    def __str__(self) -> str:
+        name = getattr(getattr(self.train, "func", self.train), "__name__", "<")
+        return "the callable" if name.startswith("<") else f"{name}()"
+
+    def run(self, start: Start, step: int, timeout: float | None) -> None:
+        output, error, overdue = io.StringIO(), None, threading.Event()
+        found = reach(nn.Module(), self.train)
+        load_compiler()
+        gc.freeze()  # Collections then only look at what the callable has made.
+        try:
+            with (
+                leased(start),
+                preserved(found),
+                stand_ins(found),
+                _hidden(output),
+                leaving_no_mode(),
+                _probed(start, found) as probe,
+                _interrupted_when_over(start, timeout, overdue),
+            ):
+                self.train()
+                probe.script_ended()
+        except _Stop:
+            pass
+        except (Exception, SystemExit) as raised:
+            error = raised
+        finally:
+            with uninterrupted():
+                clean_up(start)
+                gc.collect()  # A DataLoader's workers end with its iterator.
+                gc.unfreeze()
+        if has_all_ranks(start):
+            return
+        if start.files("failed"):
+            what = receive(start.files("failed")[0])
+        elif overdue.is_set():
+            what = late(step, timeout)
+        elif error is not None:
+            what = f"raised {error!r}"
+        else:
+            start.file("torch", "caller").touch()
+            what = no_step(start, step)
+        raise failure(str(self), what, output.getvalue()) from error
+
+
+@contextmanager
+def _probed(start: Start, found: Reach) -> Iterator[Probe]:
+    caller, trainer = os.getpid(), threading.current_thread()
+
+    def stop() -> NoReturn:
+        if os.getpid() == caller:
+            raise _Stop if threading.current_thread() is trainer else SystemExit
+        sign_in(start)  # A rank that the callable has forked.
+        wait_for_the_end()
+
+    journal, before = Journal(start), dict(os.environ)
+    probe = Probe(start, journal, stop)
+    try:
+        os.environ.update(environment(start))  # For the ranks that it spawns.
+        journal.open()
+        probe.attach()
+        for module in found.modules:
+            probe.module_made(module)
+        for helper in found.helpers:
+            if isinstance(helper, Optimizer):
+                probe.optimizer_made(helper)
+        yield probe
+    finally:
+        with uninterrupted():
+            journal.close()
+            probe.detach()
+            for name in os.environ.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
+
+
+@contextmanager
+def _interrupted_when_over(
+    start: Start, timeout: float | None, overdue: threading.Event
+) -> Iterator[None]:
+    """A callable that has spawned ranks waits for them, and one that hangs needs a signal too."""
+    returned, main = threading.Event(), threading.current_thread()
+
+    def watch() -> None:
+        if not wait(start, returned.is_set, timeout):
+            overdue.set()
+        elif returned.wait(1.0) or not start.files("process"):
+            return
+        if main is threading.main_thread() and main.ident is not None:
+            signal.pthread_kill(main.ident, signal.SIGUSR1)
+
+    def stop(*_: Any) -> None:
+        if not returned.is_set():
+            raise _Stop
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    with handling(stop, signal.SIGUSR1):
+        watcher.start()
+        try:
+            yield
+        finally:
+            returned.set()
+            watcher.join()
+
+
+class _Diverted(io.TextIOBase):
+    """A logger that the callable sets up keeps this stream, which then writes to the real one."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def write(self, text: str) -> int:
+        return int(self.target.write(text))
+
+
+@contextmanager
+def _hidden(output: io.StringIO) -> Iterator[None]:
+    with ExitStack() as stack:
+        for redirect, real in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            stream: Any = _Diverted(output)
+            stack.callback(setattr, stream, "target", real)
+            stack.enter_context(redirect(stream))
+        stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("default")
+        yield

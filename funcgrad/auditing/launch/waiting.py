@@ -1,0 +1,68 @@
+"""When a start is over, and what to say if it gave no step."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from funcgrad.auditing.error import ScriptError
+from funcgrad.auditing.folder import Start, receive
+from funcgrad.auditing.processes import POLL
+
+_LINES = 25
+
+
+def wait(start: Start, has_ended: Callable[[], bool], timeout: float | None) -> bool:
+    """Until the start is over. False if the time ran out first."""
+    began = time.monotonic()
+    while not (is_over(start) or has_ended()):
+        if timeout is not None and time.monotonic() - began > timeout:
+            return False
+        time.sleep(POLL)
+    return True
+
+
+def has_all_ranks(start: Start, kind: str = "step") -> bool:
+    """Each rank writes its files under the name `rank-of-ranks`."""
+    names = [path.suffix for path in start.files(kind)]
+    return bool(names) and len(names) >= int(names[0].rpartition("-")[2])
+
+
+def is_over(start: Start) -> bool:
+    if start.files("failed"):
+        return True
+    # A rank that was stopped short may leave the others waiting for it.
+    return has_all_ranks(start) and (has_all_ranks(start, "after") or bool(start.files("short")))
+
+
+def late(step: int, timeout: float | None) -> str:
+    return f"did not reach the end of optimizer step {step} within the timeout of {timeout:g} s"
+
+
+def no_step(start: Start, step: int) -> str:
+    """Why a script that ended by itself, and well, gave no step."""
+    reasons = [receive(path) for path in start.files("ended")]
+    if reasons:
+        return str(max(reasons)[1])
+    if start.files("torch"):
+        return f"ended without reaching optimizer step {step}"
+    if start.files("process"):
+        return "ended without importing torch"
+    return (
+        "started no Python that the audit could reach. Python's options -I, -E and -S keep it "
+        "out, and so does replacing PYTHONPATH where funcgrad is not installed"
+    )
+
+
+def failure(name: str, what: str, output: str) -> ScriptError:
+    # A progress bar rewrites its line.
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.split("\n")]
+    lines = [line for line in lines if line.strip()]
+    if not lines:
+        return ScriptError(f"{name} {what}. It printed nothing.")
+    # A launcher's own account of a rank's crash is long, and comes after the rank's.
+    starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]
+    first = max(len(lines) - _LINES, 0)
+    if len(starts) > 1:
+        first = max(min(first, starts[-1] - _LINES), 0)
+    return ScriptError(f"{name} {what}. The end of its output:\n\n" + "\n".join(lines[first:]))

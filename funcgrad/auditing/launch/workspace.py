@@ -1,0 +1,72 @@
+"""The audit's folder: made for it, and removed however it ends."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import funcgrad
+from funcgrad.auditing.folder import VARIABLE, Start
+from funcgrad.auditing.journal import undo
+from funcgrad.auditing.processes import end_processes
+
+PACKAGE = Path(funcgrad.__file__).parent
+
+
+@contextmanager
+def temporary_workspace() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="funcgrad-audit-") as name:
+        folder = Path(name).resolve()
+        furnish(folder)
+        (folder / "boot" / "funcgrad").symlink_to(PACKAGE)
+        yield folder
+
+
+def furnish(folder: Path) -> None:
+    (folder / "store").mkdir()
+    (folder / "boot").mkdir()
+    shutil.copy(PACKAGE / "auditing" / "boot" / "sitecustomize.py", folder / "boot")
+
+
+def environment(start: Start) -> dict[str, str]:
+    """The variables that make each Python process join a start."""
+    path = [str(start.path.parent / "boot"), os.environ.get("PYTHONPATH", "")]
+    return {
+        VARIABLE: str(start.path),
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        "PYTHONUNBUFFERED": "1",
+        # The order of a set of strings often decides a vocabulary.
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+    }
+
+
+def clean_up(start: Start) -> None:
+    end_processes(start)
+    undo(start, socket.gethostname())
+
+
+@contextmanager
+def handling(handler: Any, *signals: signal.Signals) -> Iterator[None]:
+    """Only the main thread can handle signals, and only it is interrupted by them."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = {number: signal.signal(number, handler) for number in signals}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+def uninterrupted() -> Any:
+    """A second Ctrl-C must not cut the cleaning up short."""
+    return handling(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

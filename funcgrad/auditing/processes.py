@@ -1,0 +1,103 @@
+"""No process outlives its start.
+
+A process group is not enough: torchrun puts each rank in a session of its own. So every Python
+process signs in with a locked file. The lock ends with the process, which tells a live process
+from a number that the system has given to another.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from funcgrad.auditing.folder import Start, process_name
+
+POLL = 0.05
+_PATIENCE = 10.0  # Seconds for a killed process to go: one that holds a GPU takes a few.
+
+
+@contextmanager
+def leased(start: Start) -> Iterator[None]:
+    with start.lease.open("w") as lease:
+        fcntl.lockf(lease, fcntl.LOCK_EX)
+        print(socket.gethostname(), os.getpgrp(), file=lease, flush=True)
+        try:
+            yield
+        finally:
+            start.lease.unlink()
+
+
+def sign_in(start: Start) -> None:
+    """Let the audit find this process, and end it if the audit cannot: it is dead or elsewhere."""
+    if any("multiprocessing.resource_tracker" in word for word in sys.orig_argv):
+        return  # It ends by itself, after it has removed the semaphores of the others.
+    try:
+        host, audits_group = start.lease.read_text().split()
+        entry = os.open(start.file("process", process_name()), os.O_CREAT | os.O_WRONLY)
+    except FileNotFoundError:
+        os._exit(1)
+    fcntl.lockf(entry, fcntl.LOCK_EX)
+    is_local = host == socket.gethostname()
+
+    def lifeline() -> None:
+        while start.lease.exists() and (not is_local or _is_locked(start.lease)):
+            time.sleep(5 * POLL)
+        _kill(os.getpid(), spared_group=int(audits_group))
+
+    threading.Thread(target=lifeline, name="funcgrad audit", daemon=True).start()
+
+
+def end_processes(start: Start) -> None:
+    """Kill this machine's processes of a start with their groups, and wait until they are gone."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        living = _living(start)
+        if not living:
+            return
+        for pid in living:
+            _kill(pid, spared_group=os.getpgrp())
+        time.sleep(POLL)
+
+
+def kill_group(group: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def _living(start: Start) -> list[int]:
+    pids = []
+    for entry in start.files("process"):
+        host, _, pid = entry.name.removeprefix("process.").rpartition("-")
+        if host == socket.gethostname() and _is_locked(entry):
+            pids.append(int(pid))
+    return pids
+
+
+def _kill(pid: int, spared_group: int) -> None:
+    """The processes that a callable starts are in its caller's group."""
+    with suppress(ProcessLookupError):
+        group = os.getpgid(pid)
+        if group == spared_group:
+            os.kill(pid, signal.SIGKILL)
+        else:
+            kill_group(group)
+
+
+def _is_locked(path: Path) -> bool:
+    """Whether another process holds the file's lock."""
+    try:
+        with path.open() as file:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False

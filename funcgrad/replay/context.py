@@ -1,0 +1,40 @@
+"""What observers and interventions get to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.pytorch.private import local_tensor, unobserved
+from funcgrad.pytorch.source import Locator
+from funcgrad.replay.mode import Mode
+from funcgrad.replay.shadows import Shadows
+from funcgrad.runs.measure import SKETCH
+from funcgrad.runs.shards import part_of, sketch_of_part
+
+
+@dataclass(frozen=True)
+class RunContext:
+    model: nn.Module
+    params: Mapping[str, Tensor]
+    inputs: Sequence[Tensor]
+    mode: Mode
+    shadows: Shadows | None
+    locator: Locator
+    """Follows the run only if it has observers."""
+    holders: Sequence[nn.Module]
+    """`model`, and any model from which it gets its weights."""
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        """The value behind a tensor. Call it in a hook of the mode, or under `unobserved()`."""
+        tensor = local_tensor(tensor)
+        if self.shadows is None or tensor.layout not in (torch.strided, torch.sparse_coo):
+            return tensor.detach()
+        return self.shadows.read(tensor).detach()
+
+    def sketch(self, tensor: Tensor, width: int = SKETCH) -> Tensor:
+        with unobserved():
+            return sketch_of_part(self.exact(tensor), part_of(tensor), width).cpu()

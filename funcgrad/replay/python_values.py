@@ -1,0 +1,85 @@
+"""Numbers that cross between Python or NumPy and tensors, which no dispatch mode sees."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.graph import BACKWARDS
+from funcgrad.pytorch.private import (
+    physical,
+    see_through,
+    transform_level,
+    unobserved,
+)
+from funcgrad.replay.mode import Op, Proceed
+from funcgrad.replay.shadows import Shadows
+
+_BACKWARDS = {function: see_through(function) for function in BACKWARDS}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+
+
+class PythonValues(TorchFunctionMode):
+    def __init__(self, shadows: Shadows) -> None:
+        super().__init__()
+        self._shadows = shadows
+        self._exported = False
+        self._literal: Tensor | None = None
+        """The exact value of the tensor that a constructor is making."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _BACKWARDS:
+            with self:  # Functions, hooks and checkpoints run Python code in there too.
+                return _BACKWARDS[func](*args, **kwargs)
+        if func in _CONSTRUCTORS:
+            return self._construct(func, args, kwargs)
+        if func in _EXPORTS and type(args[0]) is Tensor:
+            is_wide = args[0].dtype == self._shadows.dtype
+            self._exported |= is_wide or self._shadows.has(physical(args[0])[0])
+        elif func is Tensor.tolist and type(args[0]) is Tensor and not transform_level():
+            with unobserved():
+                if self._shadows.has(args[0]) and not self._shadows.follow:
+                    return self._shadows.read(args[0]).tolist()
+        return func(*args, **kwargs)
+
+    def _construct(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = args[1:] if func is Tensor.new_tensor else args
+        data = given[0] if given else kwargs.get("data")
+        if isinstance(data, (float, int, list, tuple)):
+            self._literal = self._exact(data)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._literal = None
+
+    def _exact(self, data: Any) -> Tensor | None:
+        def number(item: Any) -> Any:
+            if isinstance(item, (list, tuple)):
+                return [number(inner) for inner in item]
+            return self._shadows.read(item).tolist() if isinstance(item, Tensor) else item
+
+        if transform_level() and tensors_in(data):
+            return None
+        try:
+            with unobserved():
+                return physical(torch.tensor(number(data), dtype=torch.float64, device="cpu"))[0]
+        except (TypeError, ValueError, RuntimeError):  # Complex numbers, or the user's error.
+            return None
+
+    def lift(self, op: Op, proceed: Proceed) -> Any:
+        """A hook for the op by which a tensor from outside comes in."""
+        result = proceed(op)
+        if op.name != "lift_fresh" or result.dtype not in self._shadows.wider or result.is_meta:
+            return result
+        if self._literal is not None and self._literal.shape == result.shape:
+            self._shadows.writable(result, overwritten=True).copy_(self._literal)
+            self._shadows.publish(result)
+        elif self._exported:
+            self._shadows.settle(result, "NumPy")
+        return result
