@@ -22,13 +22,14 @@ from funcgrad.inputs.batch import private_copy, require_samples
 from funcgrad.inputs.losses import constant_loss, total_loss
 from funcgrad.pytorch.graph import nodes_of
 from funcgrad.pytorch.private import custom_function
+from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import Locator, Place
 from funcgrad.report.html import blocks_html
 from funcgrad.report.tables import Table, blocks_text, figure
 from funcgrad.state.interrupts import interruptible
 from funcgrad.state.lazy import initialise_lazy
 from funcgrad.state.memory import widest
-from funcgrad.state.preserve import eager, patched, preserved
+from funcgrad.state.preserve import eager, preserved
 from funcgrad.state.reach import reach
 from funcgrad.summation.formats import as_real
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.pytorch.private import recurrent_functions
-from funcgrad.state.preserve import patched
+from funcgrad.pytorch.registry import patched
 
 
 @contextmanager

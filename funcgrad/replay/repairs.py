@@ -15,11 +15,11 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from funcgrad.inputs.batch import map_tensors
 from funcgrad.pytorch.graph import BACKWARDS
+from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import called_function
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.backward_log import DETACHES, backward_numbers, full_name
-from funcgrad.state.preserve import patched
 
 _CLIPS = {"mul_", "_foreach_mul_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
 _KINKED = {

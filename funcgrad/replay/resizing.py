@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from funcgrad.pytorch.registry import patched
 from funcgrad.replay.shadows import Shadows
-from funcgrad.state.preserve import patched
 
 
 def freeing_shadows(shadows: Shadows) -> AbstractContextManager[None]:

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.audit.test_deal import class_weights
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -20,6 +19,7 @@ from tests.audit.loops import (
     points,
     unchecked,
 )
+from tests.audit.test_regrouping import class_weights
 
 
 def test_gradients_that_are_never_cleared():

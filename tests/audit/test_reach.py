@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.audit.test_deal import lazy
 
 import funcgrad
 from tests.audit.loops import audit, classify, codes, network
+from tests.audit.test_regrouping import lazy
 
 pytestmark = pytest.mark.usefixtures("project")
 BOOT = Path(funcgrad.__file__).parent / "scripts" / "boot"

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from funcgrad.auditing.journal import Journal
 from funcgrad.pytorch.private import backward_calls, is_faking
-from funcgrad.state.preserve import patched
+from funcgrad.pytorch.registry import patched
 
 
 class Listener(Protocol):

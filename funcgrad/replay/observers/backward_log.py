@@ -28,6 +28,7 @@ from funcgrad.pytorch.private import (
     transform_level,
     unobserved,
 )
+from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import Place, called_function, current_line
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.observers.passes import Packed, Pass, layout_of
@@ -35,7 +36,6 @@ from funcgrad.replay.observers.replicas import Replicas
 from funcgrad.replay.observers.terms import is_curve, shares_of, terms_of
 from funcgrad.replay.observers.values import ValueLog
 from funcgrad.runs.measure import sketch
-from funcgrad.state.preserve import patched
 
 _tensor: Any = Tensor
 DETACHES = {Tensor.detach, torch.detach, _tensor.data.__get__}

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from funcgrad.pytorch.graph import metadata
 from funcgrad.pytorch.private import accumulate_hooks, gradient_hooks, unobserved
+from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import Place, is_users
 from funcgrad.replay.context import RunContext
-from funcgrad.state.preserve import patched
 
 Hook = Callable[..., Any]
 Wrap = Callable[[str, Hook, Tensor], Hook]
