@@ -6,8 +6,11 @@ import funcgrad
 
 PACKAGE = Path(funcgrad.__file__).parent
 BOTTOM = dict.fromkeys(["summation", "state", "report", "ranks", "inputs", "pytorch"], 0)
-UPPER = ["gradients", "runs", "replay", "sources", "auditing", "judge", "causes", "checks", "cli"]
-LAYERS = {**BOTTOM, **{name: i for i, name in enumerate(UPPER, 1)}}
+UPPER = [
+    *("gradients", "runs", "record", "replay", "sources", "auditing", "judge", "rules"),
+    *("causes", "checks watching", "cli"),
+]
+LAYERS = {**BOTTOM, **{name: i for i, names in enumerate(UPPER, 1) for name in names.split()}}
 
 
 def test_imports_point_down():
