@@ -7,7 +7,6 @@ from a number that the system has given to another.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import signal
 import socket
@@ -18,10 +17,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from funcgrad.auditing.error import ScriptError
 from funcgrad.auditing.folder import Start, process_name
+
+with suppress(ImportError):  # On Windows, where `require_posix` refuses an audit.
+    import fcntl
 
 POLL = 0.05
 _PATIENCE = 10.0  # Seconds for a killed process to go: one that holds a GPU takes a few.
+
+
+def require_posix() -> None:
+    if os.name != "posix":
+        raise ScriptError(
+            "the audit needs Linux or macOS. On Windows, run it in WSL. The other checks work here."
+        )
 
 
 @contextmanager

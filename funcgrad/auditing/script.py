@@ -15,6 +15,10 @@ from funcgrad.runs.request import Intervention, Request
 
 
 class Launcher(Protocol):
+    @property
+    def cautions(self) -> Sequence[str]:
+        """What the user must be told about their files, before the first start and after."""
+
     def run(self, start: Start, step: int, timeout: float | None) -> None: ...
 
 

@@ -22,7 +22,8 @@ from funcgrad.auditing.error import ScriptError, Unfit
 from funcgrad.auditing.launch.call import Call
 from funcgrad.auditing.launch.command import Command
 from funcgrad.auditing.launch.machines import Leading, on_shared_folder
-from funcgrad.auditing.launch.workspace import handling, temporary_workspace
+from funcgrad.auditing.launch.workspace import handling, temporary_workspace, writable_paths
+from funcgrad.auditing.processes import require_posix
 from funcgrad.auditing.script import Launcher, Script, Setting
 from funcgrad.auditing.source import Borrowing, SameConstants, ScriptSource, Unobserved
 from funcgrad.checks.examine import Allow, examine, switched_off
@@ -52,6 +53,7 @@ def audit(
     allow: Allow = (),
     timeout: float | None = None,
     shared: str | os.PathLike[str] | None = None,
+    writable: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Run a training script up to optimizer step `step`, a few times, and judge that step.
@@ -59,12 +61,15 @@ def audit(
     `train` is a command as a list of words, or a callable that builds and trains. The step's
     gradient is compared with that of `against`, or else with its own when the samples are dealt
     differently over micro-batches and ranks. `timeout` limits each start, in seconds. `shared` is
-    a folder that all machines see, and `progress` is told of each start.
+    a folder that all machines see, and `progress` is told of each start. What the script writes
+    is thrown away, except under the paths in `writable`.
 
     Raises `ScriptError` if the script fails, or does not reach the step.
     """
+    require_posix()
     given = {"train": train} if against is None else {"train": train, "against": against}
-    launchers = [_launcher(name, value) for name, value in given.items()]
+    paths = writable_paths(writable)
+    launchers = [_launcher(name, value, paths) for name, value in given.items()]
     codes = _checked(step, allow, timeout)
     # Otherwise a scheduler's or a terminal's signal would end this process before it cleans up.
     with (
@@ -86,21 +91,21 @@ def audit(
         return on_shared_folder(Path(shared), commands, partial(judged, leading))
 
 
-def _launcher(name: str, train: Any) -> Launcher:
+def _launcher(name: str, train: Any, writable: Sequence[Path]) -> Launcher:
     if callable(train):
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             raise ValueError(
                 f"{name} is a callable, and this process is one rank of several. Audit the "
                 "command that starts the ranks instead."
             )
-        return Call(train)
+        return Call(train, writable)
     is_list = isinstance(train, Sequence) and not isinstance(train, str | bytes)
     if not (is_list and train and all(isinstance(w, str | os.PathLike) for w in train)):
         raise TypeError(
             f"{name} is {train!r:.80}, but it must be a command as a list of words, such as "
             "['python', 'train.py'], or a callable that builds a model and trains it."
         )
-    return Command([os.fspath(word) for word in train])
+    return Command([os.fspath(word) for word in train], writable)
 
 
 def _checked(step: Any, allow: Allow, timeout: Any) -> list[str]:
@@ -124,10 +129,15 @@ def _audit(
 ) -> Report:
     interventions = tuple(switched_off([code for code in codes if code in _SWITCHES]))
     setting = Setting(folder, step, timeout, interventions, announce, count(1))
+    cautions = dict.fromkeys(sentence for launcher in launchers for sentence in launcher.cautions)
+    for sentence in cautions:
+        announce(sentence)
     if len(launchers) == 1:
-        return _against_regrouped(Script(launchers[0], setting, "the script"), codes)
-    script, other = map(Script, launchers, [setting] * 2, ["the script", "the reference"])
-    return _against_another_script(script, other, codes)
+        report = _against_regrouped(Script(launchers[0], setting, "the script"), codes)
+    else:
+        script, other = map(Script, launchers, [setting] * 2, ["the script", "the reference"])
+        report = _against_another_script(script, other, codes)
+    return replace(report, notes=(*report.notes, *cautions))
 
 
 def _against_regrouped(script: Script, codes: Sequence[str]) -> Report:

@@ -79,6 +79,14 @@ def _add_audit_arguments(audit: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="a folder that all machines see, for ranks on several",
     )
+    audit.add_argument(
+        "--writable",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="PATH",
+        help="a file or folder that the script may really change",
+    )
 
 
 def _add_check_arguments(check: argparse.ArgumentParser) -> None:

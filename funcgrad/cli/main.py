@@ -67,9 +67,8 @@ def _audit(arguments: Namespace) -> Report:
         raise ValueError(
             "there is no command to audit. Give one: funcgrad audit -- python train.py"
         )
-    options = {
-        key: vars(arguments)[key] for key in ("against", "step", "allow", "timeout", "shared")
-    }
+    names = ("against", "step", "allow", "timeout", "shared", "writable")
+    options = {name: vars(arguments)[name] for name in names}
     return audit(words, **options, progress=complain)
 
 

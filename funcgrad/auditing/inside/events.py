@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +12,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from funcgrad.auditing.journal import Journal
 from funcgrad.pytorch.private import backward_calls, is_faking
 from funcgrad.pytorch.registry import patched
 
@@ -33,10 +29,9 @@ class Listener(Protocol):
 
 
 @contextmanager
-def reporting_to(listener: Listener, journal: Journal) -> Iterator[None]:
+def reporting_to(listener: Listener) -> Iterator[None]:
     with ExitStack() as stack:
         _Events(listener, stack).install()
-        _guard_saving(journal, stack)
         yield
 
 
@@ -131,20 +126,3 @@ class _Events:
         if self._steps == before:
             self._listener.skipped(optimizer)
         return result
-
-
-def _guard_saving(journal: Journal, stack: ExitStack) -> None:
-    """These write their files outside Python, where the journal does not hear of it."""
-
-    def saving(keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        journal.changing(args[1] if args[1:] else kwargs.get(keyword), is_checkpoint=True)
-        return original(*args, **kwargs)
-
-    for owner in (torch, torch.serialization, torch.jit):
-        _around(stack, owner, "save", partial(saving, "f"))
-    if importlib.util.find_spec("safetensors") is None:
-        return
-    importlib.import_module("safetensors")
-    for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
-        if hasattr(sys.modules.get(name), "serialize_file"):
-            _around(stack, sys.modules[name], "serialize_file", partial(saving, "filename"))

@@ -26,7 +26,6 @@ from funcgrad.auditing.inside.loaders import Loaders
 from funcgrad.auditing.inside.model import Model, find_model, held_by
 from funcgrad.auditing.inside.rounds import Round
 from funcgrad.auditing.inside.weights import keep_weights, load_weights
-from funcgrad.auditing.journal import Journal, Stage
 from funcgrad.auditing.launch.waiting import has_all_ranks
 from funcgrad.auditing.messages import Feed, Loaded, Plan, Record, Slot
 from funcgrad.inputs.batch import tensors_in
@@ -44,10 +43,8 @@ def wait_for_the_end() -> NoReturn:
 
 
 class Probe:
-    def __init__(
-        self, start: Start, journal: Journal, stop: Callable[[], NoReturn] = wait_for_the_end
-    ) -> None:
-        self._start, self._journal, self.stop = start, journal, stop
+    def __init__(self, start: Start, stop: Callable[[], NoReturn] = wait_for_the_end) -> None:
+        self._start, self.stop = start, stop
         self._plan: Plan = receive(start.plan)
         self._patches, self._modes = ExitStack(), ExitStack()
         self._loaders = Loaders(start.store, self._feed, self._batch_delivered)
@@ -65,13 +62,12 @@ class Probe:
         self._watch: Watch | None = None
 
     def attach(self) -> None:
-        self._patches.enter_context(reporting_to(self, self._journal))
+        self._patches.enter_context(reporting_to(self))
         self._patches.enter_context(self._loaders.intercepting())
         self._loaders.around_fetch = lambda: (
             self._attempt.fetching() if self._attempt else nullcontext()
         )
         self._loaders.on_unfit = self._unfit
-        self._journal.before_saving = self._about_to_save
         forked = weakref.WeakMethod(self._forked)
         os.register_at_fork(after_in_child=lambda: (forked() or (lambda: None))())
 
@@ -91,7 +87,6 @@ class Probe:
         if self._watch is None and not (self._attempt and self._attempt.passes):
             self._start_over()
         self._trainer = threading.current_thread()
-        self._journal.stage = max(self._journal.stage, Stage.HAS_OPTIMIZER)
         if not self._modules or all(type(p) is torch.Tensor for p in held_by(optimizer)):
             self._begin_without_modules()
 
@@ -174,13 +169,6 @@ class Probe:
         if self._attempt is not None:
             self._attempt.take_as_exact(storages)
 
-    def _about_to_save(self, what: str) -> None:
-        assert self._watch is not None
-        self._watch.look()
-        self._answer(f"the script was about to {what}, and was stopped there")
-        self._start.file("short", self._rank_name).touch()
-        self.stop()
-
     def _unfit(self, error: Exception) -> NoReturn:
         send(self._start.file("unfit", process_name()), describe_error(error))
         self._fail("could not collate the samples that it was given")
@@ -188,7 +176,6 @@ class Probe:
     def _forked(self) -> None:
         """A loader's worker inherits the modes of the process that trains."""
         if self._optimizers:
-            self._journal.close()
             self._patches.enter_context(unobserved())
             torch.set_grad_enabled(True)
 
@@ -274,7 +261,6 @@ class Probe:
             self._watch.note_step(optimizer)
             self._look()
             return
-        self._journal.stage = Stage.HAS_STEPPED
         if not self._is_before and self._attempt is None:
             self._fail(f"computes its gradients before it has an optimizer or a module. {_LATER}")
         if self._first_run is not None and self._attempt is not None:
@@ -327,7 +313,6 @@ class Probe:
         )
         send(self._start.file("step", self._rank_name), Record(run, model.keys, *facts))
         self._watch = Watch(model, ended.stepped, held, self._ever_stepped)
-        self._journal.stage = Stage.PAST_THE_STEP
         self._loaders.keeps = False
         if self._first_run is None:
             self._answer("")

@@ -33,7 +33,7 @@ def start() -> None:
 
         folder.file("torch", process_name()).touch()
         sys.modules["torch"].manual_seed(_seeds().getrandbits(32))
-        probe = Probe(folder, journal)
+        probe = Probe(folder)
         probe.attach()
         atexit.register(probe.script_ended)
 

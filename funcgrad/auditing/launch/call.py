@@ -9,9 +9,10 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import nn
@@ -36,6 +37,11 @@ class _Stop(BaseException):
 @dataclass(frozen=True)
 class Call:
     train: Callable[[], object]
+    writable: Sequence[Path] = ()
+
+    @property
+    def cautions(self) -> Sequence[str]:
+        return ()
 
     def __str__(self) -> str:
         name = getattr(getattr(self.train, "func", self.train), "__name__", "<")
@@ -92,7 +98,7 @@ def _probed(start: Start, found: Reach) -> Iterator[Probe]:
         wait_for_the_end()
 
     journal, before = Journal(start), dict(os.environ)
-    probe = Probe(start, journal, stop)
+    probe = Probe(start, stop)
     try:
         os.environ.update(environment(start))  # For the ranks that it spawns.
         journal.open()

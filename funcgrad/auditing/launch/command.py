@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from funcgrad.auditing.error import ScriptError
 from funcgrad.auditing.folder import Start, process_name, receive
@@ -23,6 +24,11 @@ _TAIL = 1 << 16
 @dataclass(frozen=True)
 class Command:
     words: Sequence[str]
+    writable: Sequence[Path] = ()
+
+    @property
+    def cautions(self) -> Sequence[str]:
+        return ()
 
     def __str__(self) -> str:
         return f"`{shlex.join(self.words)}`"

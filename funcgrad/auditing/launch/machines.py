@@ -55,6 +55,10 @@ class Leading:
     command: Command
     index: int
 
+    @property
+    def cautions(self) -> Sequence[str]:
+        return self.command.cautions
+
     def run(self, start: Start, step: int, timeout: float | None) -> None:
         send(start.file("command", "index"), self.index)
         try:

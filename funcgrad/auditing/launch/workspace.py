@@ -8,7 +8,7 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,21 @@ def furnish(folder: Path) -> None:
     (folder / "store").mkdir()
     (folder / "boot").mkdir()
     shutil.copy(PACKAGE / "auditing" / "boot" / "sitecustomize.py", folder / "boot")
+
+
+def writable_paths(writable: Any) -> list[Path]:
+    """The `writable` of `audit`, checked: one path or several."""
+    given = [writable] if isinstance(writable, str | os.PathLike) else writable
+    is_list = isinstance(given, Collection)
+    if not (is_list and all(isinstance(path, str | os.PathLike) for path in given)):
+        raise TypeError(f"writable is {writable!r:.80}, but it must be a path or a list of paths.")
+    for path in given:
+        if not os.path.exists(path):
+            raise ValueError(
+                f"writable holds {os.fspath(path)!r}, which does not exist. Make it first, or "
+                "name the folder above it."
+            )
+    return [Path(path).resolve() for path in given]
 
 
 def environment(start: Start) -> dict[str, str]:
