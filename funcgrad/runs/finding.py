@@ -17,3 +17,16 @@ class Finding:
     """The figures and names that those claims mention."""
     remaining: float | None = None
     """The relative gap with this cause and the earlier ones removed. None if only located."""
+    is_warning: bool = False
+    """Whether a correct script might do this on purpose."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one check of an audit has to say."""
+
+    findings: tuple[Finding, ...] = ()
+    claim: str = ""
+    """What held, or else why nothing could be checked, by its key in `report.check_details`."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    is_skipped: bool = False
