@@ -15,6 +15,7 @@ _HOMES = {
     "Report": "report.data",
     "Scan": "gradients.scan.result",
     "ScriptError": "auditing.error",
+    "TorchVersionError": "pytorch.registry",
     "Uses": "gradients.uses",
     "Verdict": "report.data",
     "audit": "checks.audit",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from funcgrad.gradients.scan.scan import scan as scan
     from funcgrad.gradients.uses import Uses as Uses
     from funcgrad.gradients.uses import parameter_uses as parameter_uses
+    from funcgrad.pytorch.registry import TorchVersionError as TorchVersionError
     from funcgrad.report.data import Cause as Cause
     from funcgrad.report.data import Report as Report
     from funcgrad.report.data import Verdict as Verdict

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from funcgrad.pytorch.parallel import watchdog_limit
+from funcgrad.pytorch.collectives import watchdog_limit
 
 T = TypeVar("T")
 _GRACE = timedelta(seconds=30)

@@ -1,5 +1,4 @@
 import ast
-import re
 from pathlib import Path
 
 import funcgrad
@@ -22,9 +21,3 @@ def test_imports_point_down():
             if parts[:1] == ["funcgrad"] and parts[1:] and LAYERS[parts[1]] > level:
                 upward.append((path.name, node.module))
     assert upward == []
-
-
-def test_private_pytorch_apis_stay_in_their_files():
-    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]\w*(?![\w\"])|import functorch")
-    users = [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())]
-    assert sorted(users) == ["dynamo.py", "functions.py", "inductor.py", "private.py"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib
 import inspect
 import sys
 import weakref
@@ -16,6 +15,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from funcgrad.pytorch.modes import function_modes, set_function_modes
+from funcgrad.pytorch.registry import TorchAttribute, TorchName
 from funcgrad.pytorch.source import is_ours
 
 Backend = Callable[[Any, Any], Any]
@@ -23,11 +24,39 @@ _MARK = "funcgrad"
 _UNLIMITED = 2**20
 _marked: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
-
-@cache
-def _module(name: str) -> Any:
-    """Importing the compiler takes seconds, so it waits until it is needed."""
-    return importlib.import_module(f"torch.{name}")
+_SEEING, _AGAIN = "following compiled code", "compiling code in another way"
+_FRAMES, _WRAPPER = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame.CatchErrorsWrapper"
+_CHOOSE = TorchName(f"{_FRAMES}._callback_from_stance", needed_for=_SEEING)
+_SWITCH = TorchName(f"{_FRAMES}._maybe_set_eval_frame", needed_for=_SEEING)
+_STANCE = TorchName(f"{_FRAMES}._stance", needed_for=_SEEING)
+_NEW_STANCE = TorchName(f"{_FRAMES}.DynamoStance", needed_for=_SEEING)
+_CACHED = TorchName(f"{_FRAMES}._debug_get_cache_entry_list", needed_for=_SEEING)
+_RESET = TorchName(f"{_FRAMES}.reset_code", needed_for=_SEEING)
+_ORIGINALS = TorchName("torch._dynamo.utils.orig_code_map", needed_for=_SEEING)
+_INLINE = TorchName("torch._dynamo.external_utils.wrap_inline", needed_for=_SEEING)
+_STRATEGY = TorchName("torch._dynamo.types.FrameExecStrategy", needed_for=_SEEING)
+_SKIP = TorchName("torch._dynamo.types.FrameAction.SKIP", needed_for=_SEEING)
+_CONVERTED = TorchName("torch._dynamo.types.ConvertFrameReturn", needed_for=_SEEING)
+_DYNAMO_OPTIONS = TorchName("torch._dynamo.config.patch", needed_for=_SEEING)
+_GUARDS_KNOW_MODES = TorchName(
+    "torch._C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals",
+    needed_for="using compiled code again",
+    optional=True,
+)
+_INNER = TorchAttribute(f"{_WRAPPER}._torchdynamo_orig_backend", needed_for=_SEEING)
+_WITH_BACKEND = TorchAttribute(
+    "torch._dynamo.convert_frame.ConvertFrame._clone_with_backend", needed_for=_AGAIN
+)
+_WRAP = TorchName("torch._dynamo.convert_frame.catch_errors_wrapper", needed_for=_AGAIN)
+_SEEN_SHAPES = TorchName("torch._dynamo.pgo.get_code_state", needed_for=_AGAIN)
+_SHAPES = TorchName("torch._dynamo.pgo._CODE_STATE", needed_for=_AGAIN)
+_AUTOGRAD_OPTIONS = TorchName("torch._functorch.config.patch", needed_for=_AGAIN)
+_INDUCTOR_OPTIONS = TorchName("torch._inductor.config.patch", needed_for=_AGAIN)
+_NAMED = TorchName("torch._dynamo.lookup_backend", needed_for=_AGAIN)
+_DISPATCH_CACHE = TorchAttribute("torch._ops.OperatorBase._dispatch_cache", needed_for=_AGAIN)
+_DECOMPOSITIONS = TorchName("torch._inductor.decomposition.select_decomp_table", needed_for=_AGAIN)
+_RUN_AS_IT_IS = TorchName("torch._dynamo.backends.debugging.boxed_nop", needed_for=_AGAIN)
+_AOT_AUTOGRAD = TorchName("torch._dynamo.backends.common.aot_autograd", needed_for=_AGAIN)
 
 
 class Call:
@@ -57,8 +86,8 @@ class Call:
     @property
     def backend(self) -> Backend:
         backend: Any = self.callback
-        while hasattr(backend, "_torchdynamo_orig_backend"):
-            backend = backend._torchdynamo_orig_backend
+        while hasattr(backend, _INNER.name):
+            backend = _INNER.of(backend)
         found: Backend = backend
         return found
 
@@ -69,7 +98,7 @@ class Around(Protocol):
 
 @cache
 def _inlining_code() -> Any:
-    return _module("_dynamo.external_utils").wrap_inline(len).__code__
+    return _INLINE(len).__code__
 
 
 @contextmanager
@@ -78,12 +107,10 @@ def compiled_calls(around: Around, disposable: bool) -> Iterator[None]:
 
     What is compiled meanwhile does not count towards the recompile limit, if it is `disposable`.
     """
-    frames, originals = _module("_dynamo.eval_frame"), _module("_dynamo.utils").orig_code_map
-    choose, switch = frames._callback_from_stance, frames._maybe_set_eval_frame
+    choose, switch, originals = _CHOOSE.value, _SWITCH.value, _ORIGINALS.value
     running: dict[FrameType, tuple[Call, ExitStack]] = {}
     # Without this, as in torch 2.9, no guard holds under a mode, and each call compiles anew.
-    reuses = hasattr(torch._C._dynamo.guards, "set_is_in_mode_without_ignore_compile_internals")
-    disposable = disposable or not reuses
+    disposable = disposable or not _GUARDS_KNOW_MODES.exists
 
     def choosing(callback: Any) -> Any:
         caller = sys._getframe(1)
@@ -106,11 +133,10 @@ def compiled_calls(around: Around, disposable: bool) -> Iterator[None]:
                 running.pop(caller)[1].close()
         return switch(callback)
 
-    frames._callback_from_stance, frames._maybe_set_eval_frame = choosing, switching
     try:
-        yield
+        with _CHOOSE.patched(choosing), _SWITCH.patched(switching):
+            yield
     finally:
-        frames._callback_from_stance, frames._maybe_set_eval_frame = choose, switch
         for _, stack in reversed(running.values()):
             stack.close()
 
@@ -136,13 +162,11 @@ class _Filter:
 
     def __call__(self, frame: Any, *args: Any, **kwargs: Any) -> Any:
         if is_ours(frame.f_code.co_filename):
-            types = _module("_dynamo.types")
-            skip = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
-            return types.ConvertFrameReturn(frame_exec_strategy=skip)
+            return _CONVERTED(frame_exec_strategy=_STRATEGY(_SKIP.value, _SKIP.value))
         if not self._disposable:
             return self._torchdynamo_orig_backend(frame, *args, **kwargs)
         limits = {"recompile_limit": _UNLIMITED, "accumulated_recompile_limit": _UNLIMITED}
-        with _module("_dynamo").config.patch(limits):
+        with _DYNAMO_OPTIONS(limits):
             result = self._torchdynamo_orig_backend(frame, *args, **kwargs)
         if result.guarded_code is not None:
             # The limit only counts the entries that were made for the objects in the frame.
@@ -153,12 +177,11 @@ class _Filter:
 
 def drop_disposable() -> None:
     """Free the compiled code of the functions that only funcgrad has compiled."""
-    frames = _module("_dynamo.eval_frame")
     for code in list(_marked):
-        entries = frames._debug_get_cache_entry_list(code)
+        entries = _CACHED(code)
         if all(_MARK in entry.guard_manager.id_matched_objs for entry in entries):
             del entries
-            frames.reset_code(code)
+            _RESET(code)
             _marked.discard(code)
 
 
@@ -169,45 +192,32 @@ class Recompiled:
         def unique(graph: Any, inputs: Any) -> Any:
             return backend(graph, inputs)
 
-        convert = call.callback._torchdynamo_orig_backend._clone_with_backend(unique)
-        wrap = _module("_dynamo.convert_frame").catch_errors_wrapper
-        self._torchdynamo_orig_backend = wrap(convert, call.callback.hooks)
-        self._shapes = copy.deepcopy(_module("_dynamo.pgo").get_code_state())
+        convert = _WITH_BACKEND.of(_INNER.of(call.callback))(unique)
+        self._torchdynamo_orig_backend = _WRAP(convert, call.callback.hooks)
+        self._shapes = copy.deepcopy(_SEEN_SHAPES())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Dynamo makes a size dynamic once it has seen two. The user's code must not see ours."""
-        profile = _module("_dynamo.pgo")
-        theirs, profile._CODE_STATE = profile._CODE_STATE, self._shapes
-        try:
+        with _SHAPES.patched(self._shapes):
             return self._torchdynamo_orig_backend(*args, **kwargs)
-        finally:
-            profile._CODE_STATE = theirs
 
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """As the stance "force_eager", which cannot be set from inside a compiled call."""
-    frames = _module("_dynamo.eval_frame")
-    before, frames._stance = frames._stance, frames.DynamoStance("force_eager")
-    try:
+    with _STANCE.patched(_NEW_STANCE("force_eager")):
         yield
-    finally:
-        frames._stance = before
 
 
 @contextmanager
 def without_function_modes() -> Iterator[None]:
     """Dynamo would compile anew for funcgrad's function modes, and trace into them."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    _set_function_modes([m for m in modes if not type(m).__module__.startswith("funcgrad.")])
+    modes = function_modes()
+    set_function_modes([m for m in modes if not type(m).__module__.startswith("funcgrad.")])
     try:
         yield
     finally:
-        _set_function_modes(modes)
-
-
-def _set_function_modes(modes: list[Any]) -> None:
-    _module("_dynamo.utils").set_torch_function_mode_stack(modes)
+        set_function_modes(modes)
 
 
 @contextmanager
@@ -215,7 +225,7 @@ def uncached() -> Iterator[None]:
     """The graph caches on disk know nothing of changed decompositions, passes or lowerings."""
     autograd = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     inductor = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    with _module("_functorch.config").patch(autograd), _module("_inductor.config").patch(inductor):
+    with _AUTOGRAD_OPTIONS(autograd), _INDUCTOR_OPTIONS(inductor):
         yield
 
 
@@ -224,7 +234,7 @@ def backend_name(backend: Any) -> str:
 
 
 def named_backend(name: str) -> Backend:
-    backend: Backend = _module("_dynamo").lookup_backend(name)
+    backend: Backend = _NAMED(name)
     return backend
 
 
@@ -243,12 +253,12 @@ def without_dropout(backend: Backend) -> Backend:
     def compiling(graph: Any, inputs: Any) -> Any:
         kernels = dict(dropout.py_kernels)
         dropout.py_kernels.update(dict.fromkeys(kernels, lambda x, p, train: x.clone()))
-        dropout._dispatch_cache.clear()
+        _DISPATCH_CACHE.of(dropout).clear()
         try:
             return backend(graph, inputs)
         finally:
             dropout.py_kernels.update(kernels)
-            dropout._dispatch_cache.clear()
+            _DISPATCH_CACHE.of(dropout).clear()
 
     return compiling
 
@@ -265,9 +275,8 @@ def decomposing(only: Collection[str], used: dict[str, None]) -> Backend:
 
         return noted
 
-    every = _module("_inductor.decomposition").select_decomp_table()
+    every = _DECOMPOSITIONS()
     table = {op: noting(str(op), f) for op, f in every.items() if not only or str(op) in only}
-    plain = _module("_dynamo.backends.debugging").boxed_nop
-    build = _module("_dynamo.backends.common").aot_autograd
-    backend: Backend = build(fw_compiler=plain, bw_compiler=plain, decompositions=table)
+    plain = _RUN_AS_IT_IS.value
+    backend: Backend = _AOT_AUTOGRAD(fw_compiler=plain, bw_compiler=plain, decompositions=table)
     return backend

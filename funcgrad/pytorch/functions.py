@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,11 +12,21 @@ from typing import Any, NoReturn
 
 import torch
 
+from funcgrad.pytorch.registry import TorchName, patched
 from funcgrad.pytorch.source import is_users
 
-_module: Any = torch.autograd.function
+_FEATURE = "vectorizing autograd.Functions"
+_ONE_LEVEL = TorchName(
+    "torch._functorch.utils.enable_single_level_autograd_function", needed_for=_FEATURE
+)
+_PLAIN_BASE = TorchName("torch.autograd.function._SingleLevelFunction", needed_for=_FEATURE)
+_TRANSFORMING = TorchName("torch._C._are_functorch_transforms_active", needed_for=_FEATURE)
+_BIND = TorchName("torch.autograd.function._bind_default_args", needed_for=_FEATURE, optional=True)
+_TAKE_OVER = TorchName(
+    "torch.autograd.function._call_custom_function_call", needed_for=_FEATURE, optional=True
+)
 _Function: Any = torch.autograd.Function
-_APPLY = vars(_Function)["apply"]
+_APPLY = inspect.getattr_static(_Function, "apply")
 _IN_PYTHON = isinstance(_APPLY, classmethod)
 _METHODS = ("forward", "setup_context", "backward", "vjp", "jvp")
 _FLAGS = ("boxed_grads_call", "clear_saved_tensors_on_access")
@@ -25,13 +36,13 @@ Handler = Callable[..., Any]
 
 def apply_at_this_level(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply an `autograd.Function` as ordinary autograd does, for the innermost transform alone."""
-    with torch._functorch.utils.enable_single_level_autograd_function():
+    with _ONE_LEVEL():
         if _IN_PYTHON:
             return super(_Function, function).apply(*args, **kwargs)
         members: dict[str, Any] = {k: staticmethod(getattr(function, k)) for k in _METHODS}
         members |= {k: getattr(function, k) for k in _FLAGS if hasattr(function, k)}
         members["stands_for"] = function
-        twin: Any = type(function.__name__, (_module._SingleLevelFunction,), members)
+        twin: Any = type(function.__name__, (_PLAIN_BASE.value,), members)
         return twin.apply(*args, **kwargs)
 
 
@@ -48,20 +59,18 @@ def redirect_functions(
 
 def _exchange_code(handler: Handler) -> Callable[[], None]:
     method = _APPLY.__func__
-    code, defaults = method.__code__, method.__kwdefaults__
+    code = method.__code__
     original = FunctionType(code, method.__globals__, closure=method.__closure__)
 
     def redirected(cls: Any, *args: Any, _call: Any, **kwargs: Any) -> Any:
         code  # noqa: B018 - Both code objects must have one free variable.
         return _call(cls, *args, **kwargs)
 
-    def undo() -> None:
-        method.__code__, method.__kwdefaults__ = code, defaults
-
+    undo = ExitStack()
     if len(code.co_freevars) == 1:  # Otherwise the transform refuses such Functions itself.
-        method.__kwdefaults__ = {"_call": partial(handler, original)}
-        method.__code__ = redirected.__code__
-    return undo
+        undo.enter_context(patched(method, "__kwdefaults__", {"_call": partial(handler, original)}))
+        undo.enter_context(patched(method, "__code__", redirected.__code__))
+    return undo.close
 
 
 def _divert(
@@ -70,7 +79,7 @@ def _divert(
     """For a Function with a `setup_context`, the C++ code calls two helpers in Python: one binds
     the arguments, and under a transform the other takes over. So each Function seems to have one.
     """
-    bind, take_over = _module._bind_default_args, _module._call_custom_function_call
+    bind, take_over = _BIND.value, _TAKE_OVER.value
     default = _Function.setup_context
 
     def bypassed() -> bool:
@@ -87,7 +96,7 @@ def _divert(
     def binding(forward: Any, args: Any, kwargs: Any) -> Any:
         if not bypassed():
             return bind(forward, args, kwargs)
-        if not torch._C._are_functorch_transforms_active():
+        if not _TRANSFORMING():
             refuse()
         return args, kwargs or {}
 
@@ -97,15 +106,10 @@ def _divert(
         return take_over(cls, args, kwargs)
 
     undo = ExitStack()
-    for owner, name, value in (
-        (_Function, "apply", classmethod(redirected)),
-        (_module, "_bind_default_args", binding),
-        (_module, "_call_custom_function_call", taking_over),
-    ):
-        undo.callback(setattr, owner, name, vars(owner)[name])
-        setattr(owner, name, value)
-    _Function.setup_context = SetupContext()
-    undo.callback(delattr, _Function, "setup_context")
+    undo.enter_context(patched(_Function, "apply", classmethod(redirected)))
+    undo.enter_context(patched(_Function, "setup_context", SetupContext()))
+    undo.enter_context(_BIND.patched(binding))
+    undo.enter_context(_TAKE_OVER.patched(taking_over))
     return undo.close
 
 

@@ -7,7 +7,6 @@ ones after every decomposition and rewrite.
 from __future__ import annotations
 
 import ast
-import importlib
 import math
 import operator
 import re
@@ -21,7 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import unobserved
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.registry import TorchAttribute, TorchName
 
 Line = tuple[str, int]
 Step = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -31,6 +31,17 @@ _ORIGIN = re.compile(r"\s*#.*File: (.+?):(\d+) in ")
 _CLASS = re.compile(r"^(\s*class )\S*<lambda>", re.MULTILINE)
 _LONG = torch.iinfo(torch.long)
 _drawing = ContextVar("drawing", default=False)
+
+_FEATURE, _COMPILED = "replaying Inductor's graphs", "torch._inductor.output_code.CompiledFxGraph"
+_CALL = TorchName(f"{_COMPILED}.__call__", needed_for=_FEATURE)
+_CREATE = TorchName(f"{_COMPILED}.__init__", needed_for=_FEATURE)
+_SOURCE = TorchAttribute(f"{_COMPILED}.inductor_post_grad_graph_str", needed_for=_FEATURE)
+_OPTIONS = TorchAttribute(f"{_COMPILED}.fx_kwargs", needed_for=_FEATURE)
+_MUTATED = TorchAttribute(f"{_COMPILED}.mutated_input_idxs", needed_for=_FEATURE)
+_CONSTANTS = TorchAttribute(f"{_COMPILED}.constants", needed_for=_FEATURE)
+_NO_AUTOCAST = TorchName("torch._C._DisableAutocast", needed_for=_FEATURE)
+_TRACE = TorchName("torch.fx.experimental.proxy_tensor.make_fx", needed_for="Inductor's draws")
+_COMPILE = TorchName("torch._inductor.compile", needed_for="Inductor's draws")
 
 
 class Listing:
@@ -69,7 +80,7 @@ class Listing:
         scope |= {"inf": math.inf, "nan": math.nan, "_operator": operator, "call_op": call}
         exec(_program(self.source), scope)
         graph = _built(scope["Graph"], self._constants)
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), _NO_AUTOCAST():
             return list(graph.forward(*inputs))
 
 
@@ -101,10 +112,11 @@ class Graph:
 
     def __init__(self, compiled: Any, call: Callable[[Any, list[Any]], Any]) -> None:
         self._compiled, self._call = compiled, call
-        self.is_backward = bool(compiled.fx_kwargs.get("is_backward"))
-        self.mutated: list[int] = list(compiled.mutated_input_idxs)
-        constants = {**(compiled.constants or {}), **vars(compiled).get("_small_constants", {})}
-        self.listing = Listing(compiled.inductor_post_grad_graph_str, constants)
+        self.is_backward = bool(_OPTIONS.of(compiled).get("is_backward"))
+        self.mutated: list[int] = list(_MUTATED.of(compiled))
+        small = vars(compiled).get("_small_constants", {})
+        constants = {**(_CONSTANTS.of(compiled) or {}), **small}
+        self.listing = Listing(_SOURCE.of(compiled), constants)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The generated kernels. They may use the memory of any input for something else."""
@@ -114,8 +126,7 @@ class Graph:
 @contextmanager
 def compiled_graphs(instead: Callable[[Graph, list[Any]], Any] | None) -> Iterator[None]:
     """Hand each call of a compiled graph to `instead`. New graphs keep their small constants."""
-    kind: Any = importlib.import_module("torch._inductor.output_code").CompiledFxGraph
-    call, create = kind.__call__, kind.__init__
+    call, create = _CALL.value, _CREATE.value
 
     def calling(compiled: Any, inputs: list[Any]) -> Any:
         if instead is None or _drawing.get():
@@ -133,14 +144,11 @@ def compiled_graphs(instead: Callable[[Graph, list[Any]], Any] | None) -> Iterat
         compiled._small_constants = {
             name: value
             for name, value in held.items()
-            if type(value) is Tensor and name not in (compiled.constants or {})
+            if type(value) is Tensor and name not in (_CONSTANTS.of(compiled) or {})
         }
 
-    kind.__call__, kind.__init__ = calling, creating
-    try:
+    with _CALL.patched(calling), _CREATE.patched(creating):
         yield
-    finally:
-        kind.__call__, kind.__init__ = call, create
 
 
 def own_draw(op: Any) -> Callable[..., Tensor] | None:
@@ -180,9 +188,8 @@ def _generator(count: int, device: torch.device, kind: Any) -> Callable[[Tensor]
         return (prims.inductor_randint(*kind, [count], seed),)
 
     example = torch.zeros(1, dtype=torch.long, device=device)
-    tracing = importlib.import_module("torch.fx.experimental.proxy_tensor")
-    graph = tracing.make_fx(draw, tracing_mode="fake")(example)
-    kernel = importlib.import_module("torch._inductor").compile(graph, [example])
+    graph = _TRACE(draw, tracing_mode="fake")(example)
+    kernel = _COMPILE(graph, [example])
     return partial(_drawn, kernel)
 
 

@@ -6,20 +6,58 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from funcgrad.pytorch.private import communication_hooks, is_dtensor
+from funcgrad.pytorch.dtensor import is_dtensor
+from funcgrad.pytorch.dtensor import put_local as put_local
+from funcgrad.pytorch.registry import TorchAttribute, TorchName
+
+
+def _of_ddp(name: str) -> TorchAttribute:
+    path = f"torch.nn.parallel.DistributedDataParallel.{name}"
+    return TorchAttribute(path, needed_for="running DistributedDataParallel again")
+
+
+def _of_fsdp(path: str, optional: bool = False) -> TorchAttribute:
+    path = f"torch.distributed.fsdp._fully_shard.{path}"
+    return TorchAttribute(path, needed_for="models under FSDP2", optional=optional)
+
+
+_HOOKS = _of_ddp("_comm_hooks")
+_REDUCED = _of_ddp("_build_params_for_reducer")
+_NAMES = _of_ddp("_build_debug_param_to_name_mapping")
+_BUILD_REDUCER = _of_ddp("_ddp_init_helper")
+_REBUILT = _of_ddp("_has_rebuilt_buckets")
+_ENQUEUED = _of_ddp("_static_graph_delay_allreduce_enqueued")
+_STATIC = TorchAttribute("torch.distributed.Reducer._set_static_graph", needed_for="a static graph")
+_GROUPS = TorchName(
+    "torch.distributed.distributed_c10d._world.pg_map", needed_for="communication hooks"
+)
+_STATE = _of_fsdp("FSDPModule._get_fsdp_state")
+_PARAM_GROUPS = _of_fsdp("_fsdp_state.FSDPState._fsdp_param_groups", optional=True)
+_PARAM_GROUP = _of_fsdp("_fsdp_state.FSDPState._fsdp_param_group", optional=True)
+_CONTEXT = _of_fsdp("_fsdp_state.FSDPState._state_ctx")
+_STREAMS = _of_fsdp("_fsdp_state.FSDPState._comm_ctx")
+_GATHERED = _of_fsdp("_fsdp_param.FSDPParam.all_gather_outputs")
+_UNSHARDED = _of_fsdp("_fsdp_param.FSDPParam._unsharded_param")
+_UNSYNCED = (
+    _of_fsdp("_fsdp_param.FSDPParam.unsharded_accumulated_grad"),
+    _of_fsdp("_fsdp_param_group.FSDPParamGroup._partial_reduce_output"),
+)
+
+
+def communication_hooks(module: nn.Module) -> list[tuple[Any, Any]]:
+    """The hooks that a DistributedDataParallel has, each with its state."""
+    return list(vars(module).get(_HOOKS.name, ()))
 
 
 def copy_hooks(wrapper: nn.Module, onto: Any) -> None:
     """Register a wrapper's communication hooks again, each with a state of its own."""
-    hooks, onto._comm_hooks = communication_hooks(wrapper), []
-    kept = [*wrapper.modules(), *wrapper.parameters(), *dist.distributed_c10d._world.pg_map]
+    hooks = communication_hooks(wrapper)
+    _HOOKS.set(onto, [])
+    kept = [*wrapper.modules(), *wrapper.parameters(), *_GROUPS.value]
     for hook, state in hooks:
         memo = {id(item): item for item in kept}
         if not hasattr(state, "__slots__"):
@@ -33,13 +71,13 @@ def copy_hooks(wrapper: nn.Module, onto: Any) -> None:
 
 def renew_reducer(wrapper: Any) -> None:
     """Give DistributedDataParallel a new reducer, as unpickling does. The old one is untouched."""
-    parameters, sparse = wrapper._build_params_for_reducer()
-    names = wrapper._build_debug_param_to_name_mapping(parameters)
-    wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
-    wrapper._has_rebuilt_buckets = False
+    parameters, sparse = _REDUCED.of(wrapper)()
+    names = _NAMES.of(wrapper)(parameters)
+    _BUILD_REDUCER.of(wrapper)(parameters, sparse, names, wrapper.static_graph)
+    _REBUILT.set(wrapper, False)
     if wrapper.static_graph:
-        wrapper._static_graph_delay_allreduce_enqueued = False
-        wrapper.reducer._set_static_graph()
+        _ENQUEUED.set(wrapper, False)
+        _STATIC.of(wrapper.reducer)()
     copy_hooks(wrapper, wrapper)
 
 
@@ -49,8 +87,11 @@ def _fully_sharded(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 def _groups(module: Any) -> list[Any]:
-    state = module._get_fsdp_state()
-    return list(filter(None, vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]))
+    state = _STATE.of(module)()
+    groups = _PARAM_GROUPS.get(state)
+    if groups is None:  # Older versions have one group a module.
+        groups = [_PARAM_GROUP.of(state)]
+    return [group for group in groups if group is not None]
 
 
 def is_sharded(model: object) -> bool:
@@ -75,8 +116,8 @@ def fsdp_state(modules: Iterable[nn.Module]) -> list[Any]:
     """The objects in which FSDP2 keeps its settings, and its place in a step."""
     found = []
     for module in _fully_sharded(modules):
-        state = module._get_fsdp_state()
-        found += [state, state._state_ctx, state._comm_ctx]
+        state = _STATE.of(module)()
+        found += [state, _CONTEXT.of(state), _STREAMS.of(state)]
         for group in _groups(module):
             found += [group, *group.fsdp_params]
     return found
@@ -84,7 +125,7 @@ def fsdp_state(modules: Iterable[nn.Module]) -> list[Any]:
 
 def gathered(modules: Iterable[nn.Module]) -> list[Tensor]:
     """The tensors into which FSDP2 gathers. Between steps they have no memory."""
-    return [t for item in fsdp_state(modules) for t in vars(item).get("all_gather_outputs", ())]
+    return [t for item in fsdp_state(modules) for t in vars(item).get(_GATHERED.name, ())]
 
 
 @contextmanager
@@ -92,9 +133,10 @@ def unsynced_aside(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Without the gradients that FSDP2 has yet to reduce, which are back after the block."""
     places: list[tuple[Any, str]] = []
     for item in fsdp_state(modules):
-        for name in ("unsharded_accumulated_grad", "_partial_reduce_output"):
-            places += [(item, name)] if name in vars(item) else []
-        places += [(item._unsharded_param, "grad")] if "_unsharded_param" in vars(item) else []
+        own = vars(item)
+        places += [(item, attribute.name) for attribute in _UNSYNCED if attribute.name in own]
+        if _UNSHARDED.name in own:
+            places.append((own[_UNSHARDED.name], "grad"))
     before = [getattr(*place) for place in places]
     try:
         for place in places:
@@ -103,21 +145,3 @@ def unsynced_aside(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for place, value in zip(places, before, strict=True):
             setattr(*place, value)
-
-
-def put_local(tensor: Any, local: Tensor) -> None:
-    """FSDP2's first call may pad a parameter's local part anew."""
-    tensor._local_tensor = local
-
-
-@contextmanager
-def watchdog_limit(group: Any, device: torch.device, limit: timedelta) -> Iterator[None]:
-    """NCCL ignores a collective's own timeout, and gives it the group's when it starts."""
-    backend = group._get_backend(device)
-    backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    before = backend.options._timeout
-    backend.options._timeout = limit
-    try:
-        yield
-    finally:
-        backend.options._timeout = before

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch import dynamo
+from funcgrad.pytorch.autograd import next_sequence_number
 from funcgrad.pytorch.inductor import compiled_graphs
-from funcgrad.pytorch.private import next_sequence_number
+from funcgrad.pytorch.registry import TorchVersionError
 from funcgrad.pytorch.source import module_label
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.graphs import Graphs
@@ -43,10 +44,17 @@ class Regions:
         self._variants: dict[Any, dict[Any, dynamo.Recompiled]] = {}
         self._stack = ExitStack()
         self._ready = False
+        self._unseen = ""
+        """Why compiled calls cannot be followed on this PyTorch, if so."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with self._stack, dynamo.compiled_calls(self._around, self._disposable):
+        with self._stack, ExitStack() as stack:
+            try:
+                stack.enter_context(dynamo.compiled_calls(self._around, self._disposable))
+            except TorchVersionError as error:
+                self._unseen = f"The compiled form of any code: it ran eagerly, because {error}"
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
 
     @property
@@ -69,6 +77,8 @@ class Regions:
 
     def left_out(self) -> list[str]:
         lines = [f"The compiled form of {name}: it ran eagerly." for name in self._idle()]
+        if self._unseen:
+            lines.append(self._unseen)
         if self.log.resolution:
             lines.append(
                 "The code that Inductor generated was compared with its graph in the working "

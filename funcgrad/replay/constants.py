@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import storage_key
+from funcgrad.pytorch.tensors import storage_key
 from funcgrad.replay.nudge import is_rounded
 from funcgrad.runs.measure import on_host, unit_roundoff
 from funcgrad.runs.run import Constant

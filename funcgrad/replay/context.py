@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from funcgrad.pytorch.private import local_tensor, unobserved
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.source import Locator
 from funcgrad.replay.mode import Mode
 from funcgrad.replay.shadows import Shadows

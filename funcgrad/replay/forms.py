@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import update_scale
+from funcgrad.pytorch.ops import update_scale
 from funcgrad.state.memory import sparse_zeros
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.pytorch.inductor import Graph, own_draw
-from funcgrad.pytorch.private import unobserved
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.source import place_of_line
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.generated import Trial, check_kernels, copies

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from funcgrad.pytorch.private import BatchNorm, unobserved
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.modules import BatchNorm
 from funcgrad.replay import repairs
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle, stand_in

@@ -9,15 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import (
-    TorchDispatchMode,
-    argument_names,
-    composite_kernel,
-    is_faking,
-    op_name,
-    without_function_modes,
-    written_names,
-)
+from funcgrad.pytorch.modes import TorchDispatchMode, function_modes_off, is_faking
+from funcgrad.pytorch.ops import argument_names, composite_kernel, op_name, written_names
 
 
 class Op(NamedTuple):
@@ -105,7 +98,7 @@ class Mode(TorchDispatchMode):
         if composite is not None:
             with self:
                 return composite(*args, **kwargs)
-        with without_function_modes():  # In a backward pass they would see the hooks' own calls.
+        with function_modes_off():  # In a backward pass they would see the hooks' own calls.
             return self._chain(Op(func, args, kwargs))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import running_node
+from funcgrad.pytorch.autograd import running_node
 from funcgrad.pytorch.source import current_line
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed

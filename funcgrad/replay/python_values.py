@@ -10,12 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.graph import BACKWARDS
-from funcgrad.pytorch.private import (
-    physical,
-    see_through,
-    transform_level,
-    unobserved,
-)
+from funcgrad.pytorch.modes import see_through, unobserved
+from funcgrad.pytorch.transforms import physical, transform_level
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.shadows import Shadows
 

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import recurrent_functions
-from funcgrad.pytorch.registry import patched
+from funcgrad.pytorch.modules import recurrent_calls
 
 
-@contextmanager
-def unfused_recurrence() -> Iterator[None]:
-    functions = recurrent_functions()
-    with ExitStack() as stack:
-        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-            plain = partial(_unfused, getattr(functions, name))
-            stack.enter_context(patched(functions, name, plain))
-        yield
+def unfused_recurrence() -> AbstractContextManager[None]:
+    return recurrent_calls(_unfused)
 
 
 def _unfused(function: Callable[..., Any], *args: Any) -> Any:

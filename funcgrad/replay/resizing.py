@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from funcgrad.pytorch.registry import patched
+from funcgrad.pytorch.tensors import storage_resizes
 from funcgrad.replay.shadows import Shadows
 
 
 def freeing_shadows(shadows: Shadows) -> AbstractContextManager[None]:
     """Without this, a rank would end up with the float64 form of the whole model."""
-    original = torch.UntypedStorage.resize_
 
-    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+    def resize_(original: Callable[..., Any], storage: torch.UntypedStorage, size: int) -> Any:
         if not size or not storage.nbytes():
             shadows.forget(storage)
         return original(storage, size)
 
-    return patched(torch.UntypedStorage, "resize_", resize_)
+    return storage_resizes(resize_)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from funcgrad.pytorch.private import load_compiler, local_tensor, unobserved
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.modes import load_compiler, unobserved
 from funcgrad.pytorch.source import Locator
 from funcgrad.replay.attention import FusedAttention
 from funcgrad.replay.compiled import Regions

@@ -15,8 +15,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import is_zero_tensor, negated_view, sparse_parts, storage_key
 from funcgrad.pytorch.source import current_line
+from funcgrad.pytorch.tensors import is_zero_tensor, negated_view, sparse_parts, storage_key
 from funcgrad.replay.constants import Constants
 from funcgrad.replay.nudge import nudged
 from funcgrad.runs.measure import BLOCK, on_host, unit_roundoff

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import storage_key, wait_for
+from funcgrad.pytorch.collectives import wait_for
+from funcgrad.pytorch.tensors import storage_key
 from funcgrad.replay.draws import DRAWS, is_random
 from funcgrad.replay.forms import FORMS
 from funcgrad.replay.mode import Op, Proceed, leaves, mapped, tensors_of

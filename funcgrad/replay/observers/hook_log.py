@@ -13,8 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
+from funcgrad.pytorch.autograd import accumulate_hooks, gradient_hooks
 from funcgrad.pytorch.graph import metadata
-from funcgrad.pytorch.private import accumulate_hooks, gradient_hooks, unobserved
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import Place, is_users
 from funcgrad.replay.context import RunContext

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.private import unobserved
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
 

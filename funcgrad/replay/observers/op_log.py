@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import running_node
+from funcgrad.pytorch.autograd import running_node
 from funcgrad.pytorch.source import Place, current_line
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import drawn, is_draw, is_shuffle

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from funcgrad.pytorch.private import unobserved
+from funcgrad.pytorch.modes import unobserved
 
 
 class Replicas:

@@ -17,19 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from funcgrad.pytorch.autograd import backward_calls, custom_function, running_node
+from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.graph import metadata, nodes_of
-from funcgrad.pytorch.private import (
-    argument_names,
-    backward_calls,
-    custom_function,
-    is_zero_tensor,
-    local_tensor,
-    outside_transforms,
-    running_node,
-    transform_level,
-    unobserved,
-)
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.ops import argument_names
 from funcgrad.pytorch.source import Place
+from funcgrad.pytorch.tensors import is_zero_tensor
+from funcgrad.pytorch.transforms import outside_transforms, transform_level
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed, tensors_of
 from funcgrad.replay.observers.sampling import Sample, Tap, Use, merged

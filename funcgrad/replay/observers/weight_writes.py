@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad.pytorch.autograd import running_node
 from funcgrad.pytorch.parallel import is_sharded
-from funcgrad.pytorch.private import running_node, storage_key
 from funcgrad.pytorch.source import current_line
+from funcgrad.pytorch.tensors import storage_key
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
 

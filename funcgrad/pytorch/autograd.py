@@ -1,0 +1,129 @@
+"""The private side of autograd: its engine, its nodes, and the hooks on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from funcgrad.pytorch.registry import TorchAttribute, TorchName
+
+_PASSES, _NODES = "following backward passes", "finding where an autograd node was made"
+_HOOKS = "the hooks on parameters"
+_ENGINE = TorchName("torch.autograd.Variable._execution_engine", needed_for=_PASSES)
+_RUN_ENGINE = TorchName("torch.autograd.graph._engine_run_backward", needed_for=_PASSES)
+_RUNNING_NODE = TorchName("torch._C._current_autograd_node", needed_for=_PASSES)
+_NEXT_NUMBER = TorchName("torch._C._autograd._get_sequence_nr", needed_for=_NODES)
+_NUMBER = TorchAttribute("torch._C._functions.AccumulateGrad._sequence_nr", needed_for=_NODES)
+_OUTPUTS = TorchAttribute(
+    "torch._C._functions.AccumulateGrad._input_metadata", needed_for="the shapes in a graph"
+)
+_FUNCTION = TorchAttribute(
+    "torch.autograd.function.BackwardCFunction._forward_cls", needed_for="autograd.Functions"
+)
+_GRADIENT_HOOKS = TorchAttribute("torch.Tensor._backward_hooks", needed_for=_HOOKS)
+_ACCUMULATE_HOOKS = TorchAttribute("torch.Tensor._post_accumulate_grad_hooks", needed_for=_HOOKS)
+_HOOK_FUNCTION = TorchName(
+    "torch.nn.modules._functions.BackwardHookFunction", needed_for="autograd.Functions"
+)
+_FORWARD_LEVEL = TorchName(
+    "torch.autograd.forward_ad._current_level", needed_for="noticing forward-mode autograd"
+)
+
+KEEP_SAVED_TENSORS = "torch._functorch.config.donated_buffer = False"
+
+
+def rebind_hooks(tensor: Tensor) -> None:
+    """Attach the hooks that the Python object lists to the contents that it now holds."""
+    for attribute in (_GRADIENT_HOOKS, _ACCUMULATE_HOOKS):
+        hooks = attribute.of(tensor)
+        if hooks is not None:
+            attribute.set(tensor, hooks)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Tensor | None]]:
+    """The live dict behind `register_hook`."""
+    hooks = _GRADIENT_HOOKS.of(tensor)
+    return {} if hooks is None else hooks
+
+
+def accumulate_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Tensor | None]]:
+    """The live dict behind `register_post_accumulate_grad_hook`."""
+    hooks = _ACCUMULATE_HOOKS.of(tensor)
+    return {} if hooks is None else hooks
+
+
+def supports_vmap(function: Any) -> bool:
+    base = torch.autograd.Function
+    has_rule = function.generate_vmap_rule or function.vmap is not base.vmap
+    return bool(has_rule) and function.setup_context is not base.setup_context
+
+
+def is_hook_function(function: Any) -> bool:
+    """Whether this `autograd.Function` is how a module's full backward hooks are attached."""
+    return function is _HOOK_FUNCTION.cached
+
+
+def called_by_autograd_engine(frame: FrameType | None) -> bool:
+    """Whether no Python code lies between the engine and the callee of `frame`."""
+    return frame is None or frame.f_code is _RUN_ENGINE.cached.__code__
+
+
+def next_sequence_number() -> int:
+    """The number that the next autograd node made on this thread will get."""
+    return int(_NEXT_NUMBER.cached())
+
+
+def sequence_number(node: Node) -> int:
+    return int(_NUMBER.of(node)())
+
+
+def running_node() -> Node | None:
+    """The autograd node whose backward is running, if any."""
+    node: Node | None = _RUNNING_NODE.cached()
+    return node
+
+
+def custom_function(node: Any) -> type[torch.autograd.Function] | None:
+    """The `autograd.Function` that made `node`, or None for one of PyTorch's own ops."""
+    function = _FUNCTION.get(node)
+    # `stands_for` is set by `apply_at_this_level`.
+    own: type[torch.autograd.Function] | None = getattr(function, "stands_for", function)
+    return own
+
+
+def output_shapes(node: Any) -> list[tuple[int, ...]]:
+    """The shapes of the forward outputs of `node`."""
+    return [tuple(metadata.shape) for metadata in _OUTPUTS.of(node)]
+
+
+def in_forward_mode() -> bool:
+    return bool(_FORWARD_LEVEL.value >= 0)
+
+
+@contextmanager
+def backward_calls(around: Callable[[Any, bool, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Run each backward pass through `around(roots, whether it writes to .grad, run)`."""
+    engine, active = _ENGINE.value, True
+
+    class Engine:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(engine, name)
+
+        def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+            run = partial(engine.run_backward, roots, *args, **kwargs)
+            if not active:  # A block that began later still holds this engine.
+                return run()
+            return around(roots, kwargs.get("accumulate_grad", False), run)
+
+    try:
+        with _ENGINE.patched(Engine()):
+            yield
+    finally:
+        active = False

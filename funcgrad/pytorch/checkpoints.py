@@ -1,0 +1,45 @@
+"""The private side of activation checkpointing, which the per-sample pass takes over."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import Any
+
+from funcgrad.pytorch.registry import TorchName
+
+_FEATURE = "vectorizing checkpointed code"
+_GENERATOR = TorchName(
+    "torch.utils.checkpoint._checkpoint_without_reentrant_generator_impl",  # From torch 2.14 on.
+    "torch.utils.checkpoint._checkpoint_without_reentrant_generator",
+    needed_for=_FEATURE,
+)
+_CACHING = TorchName("torch.utils.checkpoint._CachingTorchDispatchMode", needed_for=_FEATURE)
+_signature = lru_cache(maxsize=8)(inspect.signature)
+
+
+def redirect_checkpoints(handler: Callable[..., Any]) -> Callable[[], None]:
+    """Make `handler(start, preserve_rng_state, context_fn)` a non-reentrant checkpoint's generator.
+
+    `start()` gives PyTorch's own. Returns what undoes that.
+    """
+    undo = ExitStack()
+    if not _GENERATOR.exists:  # A transform then refuses the checkpoint's hooks itself.
+        return undo.close
+    original = _GENERATOR.value
+
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        call = _signature(original).bind(*args, **kwargs)
+        call.apply_defaults()
+        options = call.arguments["preserve_rng_state"], call.arguments["context_fn"]
+        return handler(partial(original, *args, **kwargs), *options)
+
+    undo.enter_context(_GENERATOR.patched(redirected))
+    return undo.close
+
+
+def only_caches(context: object) -> bool:
+    """Whether this is the forward context of a selective checkpoint."""
+    return isinstance(context, _CACHING.cached)

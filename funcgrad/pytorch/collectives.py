@@ -1,0 +1,41 @@
+"""The private side of collectives: waiting for one, and the time that it may take."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad.pytorch.registry import TorchAttribute, TorchName, patched
+
+_REPLAY, _LIMIT = "replaying collectives", "a timeout on a device's collectives"
+_WAIT = TorchName("torch.ops._c10d_functional.wait_tensor", needed_for=_REPLAY)
+_UNBOX = TorchName("torch._C._distributed_c10d.Work.unbox", needed_for=_REPLAY)
+_BACKEND = TorchAttribute("torch.distributed.ProcessGroup._get_backend", needed_for=_LIMIT)
+_TIMEOUT = TorchAttribute("torch._C._distributed_c10d.Backend.Options._timeout", needed_for=_LIMIT)
+
+
+def wait_for(result: Any) -> None:
+    """Let a collective end, given what its op returned."""
+    for item in result if isinstance(result, (tuple, list)) else [result]:
+        if isinstance(item, Tensor):
+            _WAIT(item)
+        elif isinstance(item, torch.ScriptObject):
+            # NCCL runs a synchronous collective on the current stream, and returns a null Work.
+            work = _UNBOX(item)
+            if work is not None:
+                work.wait()
+
+
+def watchdog_limit(
+    group: Any, device: torch.device, limit: timedelta
+) -> AbstractContextManager[None]:
+    """NCCL ignores a collective's own timeout, and gives it the group's when it starts."""
+    backend = _BACKEND.of(group)(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    options = backend.options
+    _TIMEOUT.of(options)
+    return patched(options, _TIMEOUT.name, limit)

@@ -1,0 +1,68 @@
+"""The private side of `nn.Module`, and of the layers that funcgrad treats specially."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from funcgrad.pytorch.registry import TorchAttribute, TorchName
+
+_STATE = "keeping a model's state"
+_PARAMETERS = TorchAttribute("torch.nn.Module._parameters", needed_for=_STATE)
+_BUFFERS = TorchAttribute("torch.nn.Module._buffers", needed_for=_STATE)
+_UNSAVED = TorchAttribute("torch.nn.Module._non_persistent_buffers_set", needed_for=_STATE)
+_PRE_HOOKS = TorchAttribute("torch.nn.Module._forward_pre_hooks", needed_for=_STATE)
+_HOOKS = TorchAttribute("torch.nn.Module._forward_hooks", needed_for=_STATE)
+_PARAMETRIZED = TorchName("torch.nn.utils.parametrize._cache", needed_for=_STATE)
+_RECURRENT = [
+    TorchName(f"torch._VF.{name}", needed_for="replaying recurrent layers exactly")
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+]
+
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+else:
+    BatchNorm = nn.SyncBatchNorm.__base__  # That of every kind, whatever PyTorch calls it.
+
+__all__ = [
+    "BatchNorm",
+    "forward_hooks",
+    "parametrization_cache",
+    "recurrent_calls",
+    "saved_buffers",
+    "slots_of",
+]
+
+
+def slots_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live dicts that hold a module's own parameters and buffers."""
+    return _PARAMETERS.of(module), _BUFFERS.of(module)
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """A module's own buffers that its `state_dict` holds."""
+    unsaved = _UNSAVED.of(module)
+    return {k: b for k, b in module.named_buffers(recurse=False) if k not in unsaved}
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*_PRE_HOOKS.of(module).values(), *_HOOKS.of(module).values()]
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    """The weights that `parametrize.cached()` has computed so far."""
+    cached: dict[Any, Any] = _PARAMETRIZED.value
+    return cached
+
+
+@contextmanager
+def recurrent_calls(around: Callable[..., Any]) -> Iterator[None]:
+    """Run the functions behind `nn.LSTM`, `nn.GRU` and `nn.RNN` through `around(original, ...)`."""
+    with ExitStack() as stack:
+        for function in _RECURRENT:
+            if function.exists:
+                stack.enter_context(function.wrapped(around))
+        yield

@@ -1,0 +1,91 @@
+"""The private side of `torch.func`: its levels, and the wrappers around its tensors.
+
+Code outside any transform calls the first few too, so those lookups are cached.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from funcgrad.pytorch.registry import TorchName
+
+_SEEING, _VMAP = "looking into torch.func's transforms", "vectorized gradients"
+_LEVEL = TorchName("torch._C._functorch.maybe_current_level", needed_for=_SEEING)
+_IS_WRAPPED = TorchName("torch._C._functorch.is_functorch_wrapped_tensor", needed_for=_SEEING)
+_IS_BATCHED = TorchName("torch._C._functorch.is_batchedtensor", needed_for=_SEEING)
+_HIDDEN_DIM = TorchName("torch._C._functorch.maybe_get_bdim", needed_for=_SEEING)
+_UNWRAPPED = TorchName("torch._C._functorch.get_unwrapped", needed_for=_SEEING)
+_OUTSIDE = TorchName("torch._C._DisableFuncTorch", needed_for=_SEEING)
+_SUSPENDED = TorchName(
+    "torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack", needed_for=_VMAP
+)
+_HIDE_DIM = TorchName("torch._C._functorch._add_batch_dim", needed_for=_VMAP)
+_LEVEL_OF = TorchName("torch._C._functorch.maybe_get_level", needed_for=_VMAP)
+_MAY_REQUIRE_GRAD = TorchName(
+    "torch._functorch.eager_transforms.enable_inplace_requires_grad", needed_for=_VMAP
+)
+_WARN_OF_LOOPS = TorchName(
+    "torch._C._functorch._set_vmap_fallback_warning_enabled", needed_for="a quiet vmap"
+)
+
+
+def transform_level() -> int:
+    """How deep the current `torch.func` transform is nested; 0 outside of any."""
+    return int(_LEVEL.cached() or 0)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a tensor was made inside a `torch.func` transform."""
+    answer: bool = _IS_WRAPPED.cached(tensor)
+    return answer
+
+
+def physical(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """The plain tensor under all `torch.func` wrappers, and the dims that `vmap` hides."""
+    hidden = []
+    while _IS_WRAPPED.cached(tensor):
+        if _IS_BATCHED.cached(tensor):
+            hidden.append(_HIDDEN_DIM.cached(tensor))
+        tensor = _UNWRAPPED.cached(tensor)
+    return tensor, hidden
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    with _OUTSIDE.cached():
+        yield
+
+
+@contextmanager
+def transforms_suspended() -> Iterator[None]:
+    """Unlike `outside_transforms`, this lets any code run, `autograd.Function`s included."""
+    with _SUSPENDED.cached():
+        yield
+
+
+def batched_like(plain: Tensor, batched: Tensor) -> Tensor:
+    """`plain`, with dim 0 hidden by the same `vmap` that hides a dim of `batched`."""
+    out: Tensor = _HIDE_DIM.cached(plain, 0, _LEVEL_OF.cached(batched))
+    return out
+
+
+def require_grad(tensor: Tensor) -> Tensor:
+    """`requires_grad_()`, which a transform allows only to itself."""
+    with _MAY_REQUIRE_GRAD.cached(True):
+        return tensor.requires_grad_()
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Without the warning that `vmap` loops over one op: the user cannot act on it."""
+    if not _WARN_OF_LOOPS.exists:
+        yield
+        return
+    _WARN_OF_LOOPS.cached(False)
+    try:
+        yield
+    finally:
+        _WARN_OF_LOOPS.cached(True)
