@@ -27,6 +27,7 @@ _HOMES = {
     "check_sum": "checks.sum",
     "compare": "checks.compare",
     "compare_models": "checks.models",
+    "empty_cache": "gradients.rows.pool",
     "grads_of": "gradients.losses.per_loss",
     "parameter_uses": "gradients.uses",
     "per_loss_grads": "gradients.losses.per_loss",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from funcgrad.gradients.engine import FallbackWarning as FallbackWarning
     from funcgrad.gradients.losses.per_loss import grads_of as grads_of
     from funcgrad.gradients.losses.per_loss import per_loss_grads as per_loss_grads
+    from funcgrad.gradients.rows.pool import empty_cache as empty_cache
     from funcgrad.gradients.rows.result import Gradients as Gradients
     from funcgrad.gradients.samples.per_sample import per_sample_grads as per_sample_grads
     from funcgrad.gradients.scan.result import Scan as Scan

@@ -187,12 +187,14 @@ add(
     ),
     normal(3, 8),
 )
-add_pair(
-    "sdpa",
-    lambda m, x: F.scaled_dot_product_attention(
-        *(t.view(-1, 2, 3, 2) for t in (m.a(x), m.b(x), x)), is_causal=True
-    ),
-)
+
+
+def attention(m, x):
+    heads = (t.view(-1, 2, 3, 2) for t in (m.a(x), m.b(x), x))
+    return F.scaled_dot_product_attention(*heads, is_causal=True)
+
+
+add_pair("sdpa", attention)
 
 
 # Sharing, parametrizations and state.
@@ -693,5 +695,6 @@ ZOO["autocast_layer_norm"] = Animal(
     "batched",
     **HALF,
 )
+add_pair("autocast_sdpa", with_autocast(attention), **HALF)
 add_pair("bfloat16", chain, dtype=torch.bfloat16, unit=2.0**-8)
 add_pair("float16", chain, dtype=torch.float16, unit=2.0**-11)

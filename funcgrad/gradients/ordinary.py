@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import Tensor
 
+from funcgrad.gradients.caches import rewind
 from funcgrad.gradients.rows.base import new_rows
 from funcgrad.gradients.rows.collect import require_room_for_result
 from funcgrad.state.preserve import Saved
@@ -21,7 +22,7 @@ def ordinary_runs(saved: Saved) -> Iterator[Callable[[], AbstractContextManager[
 
     @contextmanager
     def run() -> Iterator[None]:
-        saved.rewind()
+        rewind(saved)
         undo_writes()
         with stand_ins(saved.found, tensors=buffers):
             yield

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from funcgrad.gradients.caches import clean_up
 from funcgrad.gradients.rows.dense import at_least_single
 from funcgrad.inputs.batch import fingerprint
 from funcgrad.pytorch.source import user_stacklevel
@@ -41,12 +42,15 @@ _last: WeakKeyDictionary[nn.Module, _Call | None] = WeakKeyDictionary()
 @contextmanager
 def preserved_but_for_draws(found: Reach, advance_rng: bool) -> Iterator[Saved]:
     """`preserved`, which with `advance_rng` leaves the generators where the block left them."""
-    if not isinstance(advance_rng, bool):
-        raise TypeError(f"advance_rng is {advance_rng!r}, but it must be True or False.")
-    with preserved(found) as saved:
-        yield saved
-        if advance_rng:
-            saved.random = RandomState(found.generators)
+    succeeded = False
+    try:
+        with preserved(found) as saved:
+            yield saved
+            if advance_rng:
+                saved.random = RandomState(found.generators)
+        succeeded = True
+    finally:
+        clean_up(found.modules[0], succeeded)
 
 
 def warn_of_repeats(

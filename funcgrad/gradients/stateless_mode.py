@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from funcgrad.gradients.caches import kept_tensor, mark
 from funcgrad.gradients.engine import NeedsLoop, Unsupported, unsupported
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.batching import outlived_its_transform
 from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
 from funcgrad.pytorch.private import (
     is_transformed,
@@ -138,6 +140,8 @@ class StatelessMode(TorchFunctionMode):
                 value = self.substitutes.get(id(value), value)
                 if is_transformed(value) != self.transformed:
                     value = self.admit(value)
+                elif outlived_its_transform(value) and value.requires_grad:
+                    raise kept_tensor()
                 if id(value) in self._hidden:
                     what = "an autograd.Function uses a parameter that is not among its inputs"
                     raise unsupported(what, NeedsLoop)
@@ -203,7 +207,9 @@ def refuse_leaks(tensor: Tensor, params: Mapping[str, Tensor]) -> None:
 
 def tracers(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Stand-ins that ordinary autograd follows where a transform does not: into other threads."""
-    return {name: parameter.detach().requires_grad_() for name, parameter in params.items()}
+    traced = {name: parameter.detach().requires_grad_() for name, parameter in params.items()}
+    mark(traced.values())
+    return traced
 
 
 def refuse_unseen_work(mode: StatelessMode, traced: Mapping[str, Tensor]) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import difflib
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -48,17 +48,20 @@ def trainable(
             )
     if params is None:
         return found
-    patterns = (
-        list(params) if isinstance(params, Iterable) and not isinstance(params, str) else [params]
-    )
-    if not patterns:
-        raise ValueError("params is empty. Name at least one parameter, or pass None for all.")
     every_name = dict(model.named_parameters(remove_duplicate=False))
-    chosen = {id(p) for pattern in patterns for p in _matching(pattern, every_name)}
+    chosen = {id(p) for pattern in patterns_in(params) for p in _matching(pattern, every_name)}
     return {name: p for name, p in found.items() if id(p) in chosen}
 
 
-def _matching(pattern: object, named: dict[str, nn.Parameter]) -> list[nn.Parameter]:
+def patterns_in(params: object) -> list[object]:
+    several = isinstance(params, Iterable) and not isinstance(params, str)
+    patterns = list(cast(Iterable[object], params)) if several else [params]
+    if not patterns:
+        raise ValueError("params is empty. Name at least one parameter, or pass None for all.")
+    return patterns
+
+
+def names_matching(pattern: object, named: Collection[str]) -> list[str]:
     if not isinstance(pattern, str):
         raise TypeError(
             f"params must hold names or globs, but it holds a {type(pattern).__name__}. "
@@ -71,6 +74,11 @@ def _matching(pattern: object, named: dict[str, nn.Parameter]) -> list[nn.Parame
             f"params has {pattern!r}, which matches no parameter of the model. "
             f"Use a name or a glob; the nearest names are {', '.join(map(repr, close))}."
         )
+    return names
+
+
+def _matching(pattern: object, named: dict[str, nn.Parameter]) -> list[nn.Parameter]:
+    names = names_matching(pattern, named)
     matched = [named[name] for name in names if named[name].requires_grad]
     if not matched:
         raise ValueError(
@@ -83,6 +91,11 @@ def _matching(pattern: object, named: dict[str, nn.Parameter]) -> list[nn.Parame
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}. Choose one of {', '.join(map(repr, choices))}.")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}, but it must be True or False.")
 
 
 def require_count(name: str, value: Any) -> int:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from accelerate.data_loader import prepare_data_loader
 from torch import nn
 from torch.nn.utils import rnn
 from torch.utils.data import (
@@ -50,9 +51,10 @@ def assert_scan(result, model, data, samples=range(23)):
         dict(result.variance), {k: g[finite].var(0) for k, g in rows.items()}
     )
     good = flat(rows)[finite]
-    assert result.noise_scale == pytest.approx(
-        float(good.var(0).sum() / good.mean(0).square().sum()), 1e-5
-    )
+    products = good @ good.T  # Two different samples' product is unbiased for the squared norm.
+    signal = float((products.sum() - products.trace()) / (len(good) * (len(good) - 1)))
+    inverse = max(0, signal) / float(good.var(0).sum())
+    assert 1 / result.noise_scale == pytest.approx(inverse, abs=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -74,6 +76,41 @@ def test_in_data_set_order(load, dtype):
     torch.testing.assert_close(
         result.losses, F.cross_entropy(model(data[:][0]), data[:][1], reduction="none")
     )
+
+
+@pytest.mark.parametrize("seedable", [False, True])
+def test_a_loader_that_accelerate_prepared(seedable):
+    model, data = build()
+    options = {"put_on_device": False, "use_seedable_sampler": seedable}
+    loaders = [prepare_data_loader(DataLoader(data, 5, shuffle=True), **options) for _ in "ab"]
+    assert_scan(funcgrad.scan(model, loss_fn, loaders[0]), model, data)
+    firsts = []
+    for loader in loaders:  # The scan has not moved the shuffling on.
+        torch.manual_seed(0)
+        firsts.append(next(iter(loader)))
+    torch.testing.assert_close(*firsts)
+
+
+def test_a_shuffling_loader_of_unknown_kind_is_warned_about():
+    class Wrapped(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    model, data = build()
+    assert_scan(funcgrad.scan(model, loss_fn, Wrapped(data, 5)), model, data)
+    with pytest.warns(UserWarning, match="numbers them as they come"):
+        funcgrad.scan(model, loss_fn, Wrapped(data, 5, shuffle=True))
+
+
+def test_the_noise_scale_may_exceed_the_samples_and_says_when_they_are_too_few():
+    def scan(count):  # Each gradient is a sample: a mean of norm 1, and a summed variance of 400.
+        x = torch.randn(count, 400) + 0.05
+        return funcgrad.scan(nn.Linear(400, 1, bias=False), lambda m, x: m(x).sum(), [x])
+
+    few, many = scan(100), scan(8000)
+    assert (few.noise_scale > 200, few.too_few_samples, "too few" in str(few)) == (True,) * 3
+    assert (many.too_few_samples, "too few" in str(many)) == (False, False)
+    assert many.noise_scale == pytest.approx(400, rel=0.1)  # Four standard errors.
 
 
 def test_a_sampler_that_leaves_samples_out():

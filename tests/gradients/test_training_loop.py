@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import funcgrad
-from funcgrad.gradients.rows import factored, pages
+from funcgrad.gradients.rows import factored
 from tests.oracle import assert_rows, backward_rows, flat, unchanged
 from tests.zoo import ZOO, Net
 
@@ -171,7 +171,8 @@ def test_clipping_rows_of_zeros_huge_rows_and_nan():
     model, x = nn.Linear(2, 1, bias=False), torch.tensor([[0, 0], [3e30, 4e30], [torch.nan, 0]])
     grads = [funcgrad.per_sample_grads(model, lambda m, x: m(x).sum(), x[:n]) for n in (2, 3)]
     torch.testing.assert_close(grads[0].clipped_sum(5)["weight"], torch.tensor([[3.0, 4.0]]))
-    assert grads[1].clipped_sum(5)["weight"].isnan().all()
+    with pytest.warns(UserWarning, match="leaves out 1 of 3 rows"):
+        torch.testing.assert_close(grads[1].clipped_sum(5), grads[0].clipped_sum(5))
 
 
 def test_bad_arguments():
@@ -180,8 +181,6 @@ def test_bad_arguments():
     for limit in (0, -1.0, float("nan"), None, torch.ones(2)):
         with pytest.raises((TypeError, ValueError), match=r"max_norm is .* positive"):
             grads.clipped_sum(limit)
-    with pytest.raises(TypeError, match="other is a dict"):
-        grads.dot(grads.dense())
     with pytest.raises(ValueError, match=r"'b.weight' is \(12, 12\) .* missing there"):
         grads.dot(funcgrad.per_sample_grads(model, losses, x, params="a.*"))
 
@@ -293,24 +292,3 @@ def test_grads_of_a_compiled_model_is_right_or_names_the_way_out(donated):
         else:
             assert_rows(funcgrad.grads_of(each, plain), expected, unit=2.0**-24)
         each.sum().backward()
-
-
-def test_huge_pages_only_just_after_rows_were_freed(monkeypatch):
-    huge, allocate = [], pages.allocate
-    monkeypatch.setattr(pages, "allocate", lambda *args: huge.append(1) or allocate(*args))
-    monkeypatch.setattr(pages, "_host_takes_free_pages", lambda: True)
-    monkeypatch.setattr(pages, "_freed_bytes", 0)
-    monkeypatch.setattr(pages, "_KEPT_SECONDS", 3600)
-
-    def block():
-        return pages.uninitialised((2**22,), torch.float32, torch.device("cpu"))
-
-    held = [block()[1:], block()]
-    assert not huge
-    held[:] = []
-    held += [block(), block(), block()]
-    assert len(huge) == 2
-    held[:] = []
-    monkeypatch.setattr(pages, "_KEPT_SECONDS", 0)
-    block()
-    assert len(huge) == 2

@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from funcgrad.gradients.buffers import watched_buffers
 from funcgrad.gradients.engine import check_options, first_that_works
 from funcgrad.gradients.losses.engines import Result, batched_rows, looped_rows, stateless_rows
 from funcgrad.gradients.losses.retained import shielding
 from funcgrad.gradients.ordinary import ordinary_runs
 from funcgrad.gradients.repeats import preserved_but_for_draws, warn_of_repeats
 from funcgrad.gradients.rows.result import Gradients
-from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
+from funcgrad.inputs.arguments import LossFn, Names, require_flag, require_function, trainable
 from funcgrad.inputs.batch import private_copy, require_samples
 from funcgrad.inputs.losses import LossError, Losses, separate_losses
 from funcgrad.pytorch.graph import nodes_of
@@ -37,13 +38,15 @@ def per_loss_grads(
     chunk_size: int | None = None,
     engine: str = "auto",
     advance_rng: bool = False,
+    advance_buffers: bool = False,
 ) -> Gradients:
     """Row k is the gradient of the k-th loss that `loss_fn(model, batch)` returns.
 
     The losses come as a dict, a sequence or a 1-D tensor, all from one forward pass, so dropout
     and BatchNorm in training mode are fine. A constant among them has a row of zeros. `chunk_size`
-    bounds how many losses are pulled back at once. The other options are those of
-    `per_sample_grads`.
+    bounds how many losses are pulled back at once. In a training loop pass `advance_rng=True` and
+    `advance_buffers=True`, or dropout masks repeat and BatchNorm's running statistics never move.
+    The other options are those of `per_sample_grads`.
 
     >>> import torch
     >>> model = nn.Linear(3, 1, bias=False)
@@ -54,10 +57,14 @@ def per_loss_grads(
     """
     require_function("loss_fn", loss_fn)
     chunk_size = check_options(engine, chunk_size)
+    require_flag("advance_rng", advance_rng)
+    require_flag("advance_buffers", advance_buffers)
     require_samples(batch)
     initialise_lazy(model, lambda: loss_fn(model, private_copy(batch)))
     selected = trainable(model, params)
     found = reach(model, loss_fn)
+    buffers = watched_buffers(model, found.modules, advance_rng, advance_buffers)
+    loss_fn = buffers.reading(loss_fn)
     with preserved_but_for_draws(found, advance_rng) as saved, ExitStack() as stack:
 
         @cache
@@ -87,7 +94,11 @@ def per_loss_grads(
         result, ran = first_that_works(engines, engine, model, "per_loss_grads")
         drawn = [] if advance_rng else saved.random.moved()
     warn_of_repeats("per_loss_grads", model, selected, batch, drawn)
-    return Gradients(*result, ran, part="loss")
+    if advance_buffers:
+        buffers.advance()
+    else:
+        buffers.warn_if_put_back("per_loss_grads", model)
+    return Gradients(*result, ran, "loss", selected)
 
 
 @interruptible
@@ -146,4 +157,4 @@ def rows_on_graph(
                 f"tensors, so it can run only once. Set {KEEP_SAVED_TENSORS} before the model's "
                 "first call, or use per_loss_grads, which runs a forward pass of its own."
             ) from None
-    return Gradients(*result, ran, part="loss")
+    return Gradients(*result, ran, "loss", selected)

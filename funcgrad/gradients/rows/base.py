@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import Tensor
 from funcgrad.gradients.rows.dense import DenseRows, as_real_matrix, at_least_single
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.factors import Term, joined
-from funcgrad.gradients.rows.pages import uninitialised
+from funcgrad.gradients.rows.overflow import overflows
+from funcgrad.gradients.rows.pool import make_room, uninitialised
 from funcgrad.pytorch.private import gradient_hooks
-from funcgrad.state.memory import require_room, sparse_zeros, widest
+from funcgrad.state.memory import sparse_zeros, widest, working_budget
 
 Rows = DenseRows | FactoredRows
 
@@ -35,7 +36,7 @@ def new_rows(n: int, like: Tensor | Rows, zeros: bool = False) -> Tensor:
     """Memory for `n` rows of a parameter: uninitialised, or zeros that mostly stay so."""
     shape = (n, *like.shape)
     what = f"{n} rows of shape {tuple(like.shape)}"
-    require_room(math.prod(shape) * like.dtype.itemsize, like.device, what, WITHOUT_ROWS)
+    make_room(math.prod(shape) * like.dtype.itemsize, like.device, what, WITHOUT_ROWS)
     return (sparse_zeros if zeros else uninitialised)(shape, like.dtype, like.device)
 
 
@@ -55,6 +56,12 @@ def smaller_form(parameter: Tensor, n: int, dense: Tensor | None, terms: Sequenc
     routed = [term for term in terms if term.route is not None]
     if routed:  # Apart, each would be padded to all the experts.
         terms = [*(term for term in terms if term.route is None), joined(routed, 1)]
+    halves = [term for term in terms if term.right.dtype == torch.float16]
+    if halves and overflows(halves, n, parameter):
+        rounded = [expand(FactoredRows([term], n, parameter)).half() for term in halves]
+        overflowed = sum(rounded[1:], rounded[0]).to(parameter.dtype)
+        dense = overflowed if dense is None else overflowed.add_(dense)
+        terms = [term for term in terms if term.right.dtype != torch.float16]
     alike = len({(term.groups, term.route is None) for term in terms}) == 1
     factored = FactoredRows(terms if alike else [], n, parameter)
     if dense is None and len(factored.terms) == len(terms):
@@ -68,6 +75,18 @@ def smaller_form(parameter: Tensor, n: int, dense: Tensor | None, terms: Sequenc
     for hook in hooks:
         rows = torch.stack([_hooked(hook, row.clone()) for row in rows])
     return DenseRows(rows.resolve_conj().contiguous())
+
+
+def form_for_clipping(every: Mapping[str, Rows]) -> dict[str, Rows]:
+    """Rows that are formed once serve both the norms and the sum, which can beat the Gram form."""
+    result, formed = dict(every), 0
+    for name, rows in every.items():
+        if isinstance(rows, FactoredRows) and rows.clips_faster_in_full():
+            formed += rows.n * math.prod(rows.shape) * rows.dtype.itemsize
+            if formed > working_budget(rows.device):
+                break
+            result[name] = DenseRows(expand(rows))
+    return result
 
 
 def _hooked(hook: Callable[[Tensor], Tensor | None], row: Tensor) -> Tensor:
@@ -113,7 +132,7 @@ def inner_products(a: Rows, b: Rows) -> Tensor:
         assert isinstance(b, DenseRows)
         flat = b.matrix()
         pairs = ((mine, flat[:, i : i + mine.shape[1]]) for i, mine in a.blocks())
-    work = at_least_single(a.dtype)
+    work = at_least_single(torch.promote_types(a.dtype, b.dtype))
     for mine, theirs in pairs:
         result += as_real_matrix(mine.to(work)) @ as_real_matrix(theirs.to(work)).T
     return result

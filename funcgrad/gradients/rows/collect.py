@@ -11,9 +11,8 @@ from funcgrad.gradients.rows.base import Rows, expand, new_rows
 from funcgrad.gradients.rows.dense import DenseRows
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.factors import Term
-from funcgrad.gradients.rows.pages import uninitialised
+from funcgrad.gradients.rows.pool import make_room, uninitialised
 from funcgrad.pytorch.private import storage_key
-from funcgrad.state.memory import claimed, require_room
 
 Samples = range | list[int]
 
@@ -38,10 +37,10 @@ class Collector:
 
     def _empty_like(self, name: str, rows: Rows) -> Rows:
         def room(part: Tensor) -> Tensor:
-            return claimed(uninitialised((self._n, *part.shape[1:]), part.dtype, part.device))
+            return uninitialised((self._n, *part.shape[1:]), part.dtype, part.device)
 
         if isinstance(rows, DenseRows):
-            return DenseRows(claimed(new_rows(self._n, rows)))
+            return DenseRows(new_rows(self._n, rows))
         terms = [Term(term.kind, *map(room, term.tensors)) for term in rows.terms]
         return FactoredRows(terms, self._n, self._params[name])
 
@@ -72,7 +71,7 @@ class Collector:
 def require_room_for_result(size: int, params: Mapping[str, Tensor], n: int) -> None:
     device = next(iter(params.values())).device
     instead = "Select parameters with params=, ask for fewer rows, or use funcgrad.scan."
-    require_room(size, device, f"{n} rows of these parameters", instead)
+    make_room(size, device, f"{n} rows of these parameters", instead)
 
 
 def _unshared(chunk: Mapping[str, Rows]) -> dict[str, Rows]:

@@ -202,6 +202,16 @@ class FactoredRows:
         cost = (pixels / self._positions) ** 2 * (self._b / kernel + _GATHER) + _GATHER * kernel
         return self._a + cost if cost < self._b else math.inf
 
+    def clips_faster_in_full(self) -> bool:
+        """Forming the rows costs as much as their weighted sum, plus the memory traffic."""
+        if not self.terms or self.only_lookups or self.dtype != self._work:
+            return False
+        moved = 2 * self._a * self._b
+        if isinstance(self.terms[0].kind, Convolution):
+            moved += self._positions * self._b  # The unfolded patches.
+        pair = min(self._pair_cost(), self._cost_by_pixels)
+        return self._positions > 1 and self._positions**2 * pair > _GATHER * moved
+
     def _doubtful(self, squares: Tensor, scale: Tensor) -> Tensor:
         """The samples whose squared norm the factors cannot give accurately."""
         doubtful = out_of_range(squares, self._work) | (squares < _CANCELLED * scale)

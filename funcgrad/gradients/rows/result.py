@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from funcgrad.gradients.engine import Engine
+from funcgrad.gradients.rows import figures, options
 from funcgrad.gradients.rows.base import (
     WITHOUT_ROWS,
     Rows,
     expand,
     figure_dtype,
+    form_for_clipping,
     inner_products,
     mean_and_scatter,
     without_autocast,
 )
-from funcgrad.gradients.rows.dense import SMALL, DenseRows
 from funcgrad.gradients.rows.factored import FactoredRows
+from funcgrad.gradients.rows.options import Limits, Weights
+from funcgrad.gradients.rows.pool import make_room
+from funcgrad.inputs.arguments import Names, names_matching, patterns_in
+from funcgrad.pytorch.source import user_stacklevel
 from funcgrad.report.html import blocks_html
 from funcgrad.report.plots import plot_gradients
-from funcgrad.report.tables import MAX_ROWS, Table, blocks_text, figure
-from funcgrad.state.memory import require_room, widest
+from funcgrad.report.tables import Table, blocks_text, listing
 from funcgrad.summation.reduce import check_method, reduce_sum
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_MAX_GRAM_ROWS = 256
 
 
 class Gradients(Mapping[str, Tensor]):
@@ -43,6 +45,8 @@ class Gradients(Mapping[str, Tensor]):
     that are held in full are handed out as they are: clone them before writing to them.
     """
 
+    _params: Mapping[str, Tensor] | None = None
+
     def __init__(
         self,
         rows: Mapping[str, Rows],
@@ -50,12 +54,18 @@ class Gradients(Mapping[str, Tensor]):
         losses: Tensor,
         engine: Engine,
         part: str,
+        params: Mapping[str, Tensor] | None = None,
     ) -> None:
+        self._params = params
         self._rows, self._labels, self._losses = dict(rows), labels, losses
         self._engine, self._part = engine, part
         self._device = next(iter(rows.values())).device
         kinds = {r.dtype: r for r in rows.values()}.values()
         self._dtype = functools.reduce(torch.promote_types, map(figure_dtype, kinds))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A stored copy has no model: `backward` would fill the `.grad` of copied parameters."""
+        return {**vars(self), "_params": None}
 
     @property
     def labels(self) -> tuple[Any, ...]:
@@ -96,88 +106,149 @@ class Gradients(Mapping[str, Tensor]):
         if out is None:
             factored = [rows for rows in self._rows.values() if isinstance(rows, FactoredRows)]
             size = sum(rows.n * math.prod(rows.shape) * rows.dtype.itemsize for rows in factored)
-            require_room(size, self._device, "All rows", WITHOUT_ROWS)
+            make_room(size, self._device, "All rows", WITHOUT_ROWS)
             return dict(self.items())
         for name, rows in self._rows.items():
-            _check_out(name, out.get(name) if isinstance(out, Mapping) else None, rows)
+            options.check_out(name, out.get(name) if isinstance(out, Mapping) else None, rows)
         with torch.no_grad(), self._plain():
             for name, rows in self._rows.items():
                 rows.write(out[name])
         return out if isinstance(out, dict) else dict(out)
 
-    def sum(
-        self, method: str | None = None, weights: Tensor | Sequence[float] | None = None
-    ) -> dict[str, Tensor]:
+    def select(self, params: Names) -> Gradients:
+        """The same rows for the parameters with these names or globs. Nothing is copied."""
+        if params is None:
+            return self
+        chosen = {name for p in patterns_in(params) for name in names_matching(p, self._rows)}
+        rows = {name: rows for name, rows in self._rows.items() if name in chosen}
+        return Gradients(rows, self._labels, self._losses, self._engine, self._part, self._params)
+
+    def sum(self, method: str | None = None, weights: Weights | None = None) -> dict[str, Tensor]:
         """Each parameter's rows added up, each first multiplied by its weight.
 
-        With no `method` this is a matrix product of the factors, as accurate as `backward()`. A
-        method of `reduce_sum` forms the rows a block at a time and adds them that way.
+        `weights` has one number a row, in order or by label. Weight 0 leaves a row out, even one
+        that is not finite. With no `method` this is a matrix product of the factors, as accurate
+        as `backward()`. A method of `reduce_sum` forms the rows a block at a time, and adds them.
         """
-        n = len(self._labels)
         if method is not None:
             check_method(method)
-        if weights is not None:
-            if not isinstance(weights, Tensor):
-                weights = torch.tensor(weights, dtype=widest(self._device), device=self._device)
-            if weights.shape != (n,):
-                raise ValueError(
-                    f"weights has shape {tuple(weights.shape)}, but there are {n} rows. "
-                    "Pass one weight a row."
-                )
-            weights = weights.detach()
+        vector = self._weights(weights)
+        kept = _nonzero(vector)
         with self._plain():
-            if method is not None and n:
-                return {k: _sum_by(method, rows, weights) for k, rows in self._rows.items()}
-            weights = torch.ones(n, device=self._device) if weights is None else weights
-            return {name: rows.weighted_sum(weights) for name, rows in self._rows.items()}
+            return {k: _weighted_sum(rows, vector, kept, method) for k, rows in self._rows.items()}
 
-    def clipped_sum(self, max_norm: float) -> dict[str, Tensor]:
+    def _weights(self, weights: Weights | None) -> Tensor:
+        if weights is None:
+            return torch.ones(len(self._labels), dtype=self._dtype, device=self._device)
+        return options.weight_vector(weights, self._labels, self._device)
+
+    def clipped_sum(self, max_norm: Limits) -> dict[str, Tensor]:
         """The sum of the rows, each first scaled down to a norm of at most `max_norm`.
 
-        The norm is over all parameters, as in DP-SGD. It costs the norms and one matrix product a
-        weight, and forms no rows. A row that is not finite makes the sum so.
+        The norm is over all parameters, as in DP-SGD. With a dict of limits by name, each
+        parameter is clipped by its own norm. It costs the norms and one matrix product a weight.
+        A row that is not finite is left out, with a warning.
 
         >>> import funcgrad
         >>> model, x = torch.nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0], [0.0, 1.0]])
         >>> funcgrad.per_sample_grads(model, lambda m, x: m(x).sum(), x).clipped_sum(2.5)
         {'weight': tensor([[1.5000, 3.0000]])}
         """
-        limit = _positive("max_norm", max_norm)
-        norms = self._total(lambda rows: rows.squared_norms()).sqrt()
-        return self.sum(weights=torch.where(norms <= limit, 1.0, limit / norms))
+        return self._clipped_sum(max_norm, None)
 
-    def dot(self, other: Gradients) -> Tensor:
+    def _clipped_sum(self, max_norm: Limits, weights: Tensor | None) -> dict[str, Tensor]:
+        with self._plain():
+            every = form_for_clipping(self._rows)
+            if isinstance(max_norm, Mapping):
+                limits = options.limits_by_parameter(max_norm, every)
+                squares = {name: rows.squared_norms() for name, rows in every.items()}
+                total = figures.added(squares.values())
+                scales = {k: self._scales(squares[k], limits[k], weights) for k in every}
+            else:
+                limit = options.positive("max_norm", max_norm)
+                total = figures.total_squared_norms(every.values())
+                scales = dict.fromkeys(every, self._scales(total, limit, weights))
+            kept = self._finite_rows(total, weights)
+            return {k: _weighted_sum(rows, scales[k], kept) for k, rows in every.items()}
+
+    def _scales(self, squares: Tensor, limit: float, weights: Tensor | None) -> Tensor:
+        scales = squares.rsqrt().mul_(limit).clamp_max_(1)
+        return scales if weights is None else scales * weights.to(scales.device)
+
+    def _finite_rows(self, squares: Tensor, weights: Tensor | None) -> Tensor | None:
+        """The rows that a clipped sum takes, or None for all."""
+        if math.isfinite(squares.sum()):
+            return None
+        finite = squares.isfinite()
+        lost = ~finite if weights is None else ~finite & (weights.to(finite.device) != 0)
+        if labels := [self._labels[i] for i in lost.nonzero().flatten().tolist()]:
+            names = [label if isinstance(label, (str, int)) else str(label) for label in labels]
+            warnings.warn(
+                f"The clipped sum leaves out {len(labels)} of {len(finite)} rows, whose gradients "
+                f"are not finite: {self._part} {listing(names)}.",
+                stacklevel=user_stacklevel(),
+            )
+        return finite.nonzero().flatten()
+
+    def backward(self, weights: Weights | None = None, max_norm: Limits | None = None) -> None:
+        """Add the weighted or clipped sum of the rows to each parameter's `.grad`.
+
+        With both options, each row is clipped and then weighted. Every parameter here gets a
+        `.grad`, of zeros if it is unused. No hook runs, so DistributedDataParallel reduces nothing.
+
+        >>> import funcgrad
+        >>> model, x = torch.nn.Linear(2, 1, bias=False), torch.tensor([[3.0, 4.0], [0.0, 1.0]])
+        >>> funcgrad.per_sample_grads(model, lambda m, x: m(x).sum(), x).backward([1.0, -1.0])
+        >>> model.weight.grad
+        tensor([[3., 3.]])
+        """
+        params = self._live_parameters()
+        if max_norm is None:
+            sums = self.sum(weights=weights)
+        else:
+            sums = self._clipped_sum(max_norm, None if weights is None else self._weights(weights))
+        with torch.no_grad():
+            for name, total in sums.items():
+                _accumulate(params[name], total)
+
+    def _live_parameters(self) -> Mapping[str, Tensor]:
+        if self._params is None:
+            raise ValueError(
+                "these Gradients were copied or loaded, so they belong to no model. Call backward "
+                "on the original, or assign the tensors of .sum() to .grad yourself."
+            )
+        for name, rows in self._rows.items():
+            now = self._params[name]
+            if (now.shape, now.dtype, now.device) != (rows.shape, rows.dtype, rows.device):
+                raise ValueError(
+                    f"parameter {name!r} has changed its shape, dtype or device since these "
+                    "Gradients were computed. Compute them again."
+                )
+        return self._params
+
+    def dot(self, other: Gradients | Mapping[str, Tensor]) -> Tensor:
         """The inner products of these n rows with the m rows of `other`, `[n, m]`.
 
-        Both must hold the same parameters. Rows that are held as factors are formed only a block
-        at a time, and only where that is quicker.
+        `other` may be a dict of tensors by parameter name. For one gradient, such as `sum()` gives,
+        the result is `[n]`. Both must hold the same parameters. Rows that are held as factors are
+        formed only a block at a time, and only where that is quicker.
         """
-        if not isinstance(other, Gradients):
-            raise TypeError(
-                f"other is a {type(other).__name__}, but it must be a Gradients. Pass the result "
-                "of per_sample_grads, per_loss_grads or grads_of."
-            )
-        for name in {**self._rows, **other._rows}:
-            mine, theirs = _described(self._rows.get(name)), _described(other._rows.get(name))
-            if mine != theirs:
-                raise ValueError(
-                    f"other has other parameters: {name!r} is {mine} here and {theirs} there. "
-                    "Compute both from the same model, with the same params."
-                )
+        if isinstance(other, Gradients):
+            theirs, single = other._rows, False
+            options.require_same_parameters(self._rows, theirs)
+        else:
+            theirs, single = options.rows_from_dict(other, self._rows)
         with self._plain():
-            products = (inner_products(r, other._rows[k]) for k, r in self._rows.items())
-            return self._added(products).to(self._dtype)
+            products = figures.added(inner_products(r, theirs[k]) for k, r in self._rows.items())
+        return self._figure(products[:, 0] if single else products)
 
-    def _added(self, parts: Iterable[Tensor]) -> Tensor:
-        return functools.reduce(torch.add, (part.to(self._device) for part in parts))
-
-    def _total(self, measure: Callable[[Rows], Tensor]) -> Tensor:
-        with self._plain():
-            return self._added(map(measure, _pooled(self._rows.values(), self._device)))
+    def _figure(self, wide: Tensor) -> Tensor:
+        return wide.to(self._device, self._dtype)
 
     def norms(self) -> Tensor:
         """Each row's L2 norm over all parameters, `[n]`, in float32 or wider."""
-        return self._total(lambda rows: rows.squared_norms()).sqrt().to(self._dtype)
+        with self._plain():
+            return self._figure(figures.total_squared_norms(self._rows.values()).sqrt())
 
     def parameter_norms(self) -> dict[str, Tensor]:
         """Each row's L2 norm within each parameter, `[n]`."""
@@ -186,13 +257,13 @@ class Gradients(Mapping[str, Tensor]):
 
     def gram(self) -> Tensor:
         """The rows' inner products over all parameters, `[n, n]`."""
-        return self._total(lambda rows: rows.gram()).to(self._dtype)
+        with self._plain():
+            return self._figure(figures.total_gram(self._rows.values()))
 
     def cosines(self) -> Tensor:
         """The cosines between the rows, `[n, n]`. Those of a row of zeros are 0."""
-        gram = self._total(lambda rows: rows.gram())
-        norms = gram.diagonal().sqrt()
-        return _cosine(gram, norms[:, None] * norms).to(self._dtype)
+        with self._plain():
+            return self._figure(figures.total_cosines(self._rows.values()))
 
     def variance(self, *, correction: int = 1) -> dict[str, Tensor]:
         """Each entry's variance over the rows, as `torch.var` gives it, in float32 or wider."""
@@ -205,45 +276,11 @@ class Gradients(Mapping[str, Tensor]):
 
     def _blocks(self) -> list[str | Table]:
         n = len(self._labels)
-        squares = self._total(lambda rows: rows.squared_norms())
-        along = self._total(_along_total)
-        total = along.sum()
-        rest = (total - 2 * along + squares).clamp_min(0)
-        columns = [
-            self._losses,
-            squares.sqrt(),
-            along / total,
-            _cosine(along - squares, (squares * rest).sqrt()),
-        ]
-        losses, norms, shares, cosines = (column.tolist() for column in columns)
-        headers = [
-            self._part,
-            "value" if self._part == "loss" else "loss",
-            "norm",
-            "share of total",
-            "cosine with rest",
-        ]
-        table = [
-            [
-                str(label),
-                f"{losses[i]:.4g}",
-                figure(norms[i]),
-                f"{shares[i]:.1%}",
-                f"{cosines[i]:+.3f}",
-            ]
-            for i, label in enumerate(self._labels)
-        ]
-        if 2 < n <= _MAX_GRAM_ROWS:
-            lowest, partner = self.cosines().fill_diagonal_(2).min(1)
-            headers.append("most opposed")
-            for row, cosine, j in zip(table, lowest.tolist(), partner.tolist(), strict=True):
-                row.append(f"{self._labels[j]} {cosine:+.3f}")
-        if n > MAX_ROWS:
-            order = squares.argsort(descending=True).tolist()
-            table = [table[i] for i in order]
+        with self._plain():
+            table = figures.table(self._rows.values(), self._labels, self._losses, self._part)
         parts = self._part if n == 1 else {"loss": "losses", "sample": "samples"}[self._part]
         title = f"Gradients of {n} {parts} for {len(self)} parameters. Engine: {self._engine}."
-        return [title, Table(headers, table)]
+        return [title, table]
 
     def __repr__(self) -> str:
         return blocks_text(self._blocks())
@@ -262,63 +299,34 @@ def rows_of(gradients: Gradients) -> Mapping[str, Rows]:
     return gradients._rows
 
 
-def _pooled(all_rows: Iterable[Rows], device: torch.device) -> list[Rows]:
-    """Small rows side by side as those of one parameter, so that each figure takes few ops."""
-    small, rest = [], []
-    for rows in all_rows:
-        here = rows.device == device and not rows.dtype.is_complex
-        if here and isinstance(rows, DenseRows) and rows.rows.numel() <= 4 * SMALL:
-            small.append(rows.matrix())
-        else:
-            rest.append(rows)
-    return [DenseRows(torch.cat(small, 1)), *rest] if small else rest
+def _nonzero(weights: Tensor) -> Tensor | None:
+    """The rows that have a weight, or None for all."""
+    return None if weights.all() else weights.nonzero().flatten()
 
 
-def _positive(name: str, value: Any) -> float:
-    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if isinstance(number, bool) or not isinstance(number, Real):
-        raise TypeError(f"{name} is a {type(value).__name__}, but it must be one positive number.")
-    if not float(number) > 0:
-        raise ValueError(f"{name} is {number!r}, but it must be positive.")
-    return float(number)
-
-
-def _described(rows: Rows | None) -> str:
-    return "missing" if rows is None else f"{tuple(rows.shape)} of {rows.dtype} on {rows.device}"
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, widest(tensor.device)))
-
-
-def _along_total(rows: Rows) -> Tensor:
-    """Each row's inner product with the sum of all rows."""
-    along = torch.zeros(rows.n, dtype=widest(rows.device), device=rows.device)
-    if rows.n <= _MAX_GRAM_ROWS:
-        return rows.gram().sum(1)
-    for _, block in rows.blocks():
-        along += (_wide(block) @ _wide(block).sum(0).conj()).real
-    return along
-
-
-def _cosine(products: Tensor, norms: Tensor) -> Tensor:
-    return torch.where(norms == 0, 0.0, products / norms).clamp(-1, 1)
-
-
-def _sum_by(method: str, rows: Rows, weights: Tensor | None) -> Tensor:
+def _weighted_sum(
+    rows: Rows, weights: Tensor, kept: Tensor | None, method: str | None = None
+) -> Tensor:
+    if kept is not None:  # Multiplying by zero would not remove a NaN.
+        rows, weights = rows.select(kept.to(rows.device)), weights[kept.to(weights.device)]
+    if not rows.n:
+        return torch.zeros(rows.shape, dtype=rows.dtype, device=rows.device)
+    if method is None:
+        return rows.weighted_sum(weights)
     total = torch.empty(math.prod(rows.shape), dtype=rows.dtype, device=rows.device)
+    column = weights.to(rows.device, figure_dtype(rows))[:, None]
+    scaled = bool((column != 1).any())
     for start, block in rows.blocks():
-        if weights is not None:
-            block = (block * weights.to(rows.device, figure_dtype(rows))[:, None]).to(rows.dtype)
+        if scaled:
+            block = (block * column).to(rows.dtype)
         total[start : start + block.shape[1]] = reduce_sum(block, method=method)
     return total.view(rows.shape)
 
 
-def _check_out(name: str, out: object, rows: Rows) -> None:
-    wanted = ((rows.n, *rows.shape), rows.dtype, rows.device)
-    found = (tuple(out.shape), out.dtype, out.device) if isinstance(out, Tensor) else out
-    if found != wanted:
-        raise ValueError(
-            f"out[{name!r}] is {'missing' if out is None else found}, but the rows have the shape, "
-            f"dtype and device {wanted}. Pass an earlier .dense() of a batch of the same size."
-        )
+def _accumulate(parameter: Tensor, total: Tensor) -> None:
+    if parameter.grad is not None and not parameter.grad.is_sparse:
+        parameter.grad.add_(total)
+        return
+    if total.stride() != parameter.stride():  # Fused optimizers need the same layout in both.
+        total = torch.empty_like(parameter).copy_(total)
+    parameter.grad = total if parameter.grad is None else total.add_(parameter.grad)

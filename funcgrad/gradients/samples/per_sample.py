@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from funcgrad.gradients.buffers import watched_buffers
+from funcgrad.gradients.caches import rewind
 from funcgrad.gradients.engine import (
     Engine,
     NeedsLoop,
@@ -35,7 +37,7 @@ from funcgrad.gradients.samples.obstacles import (
 )
 from funcgrad.gradients.samples.vmap import VectorizedPass
 from funcgrad.gradients.stateless_mode import refuse_scripted
-from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
+from funcgrad.inputs.arguments import LossFn, Names, require_flag, require_function, trainable
 from funcgrad.inputs.batch import count_samples, private_copy, take
 from funcgrad.inputs.losses import LossError, constant_loss, total_loss
 from funcgrad.pytorch.private import BatchNorm
@@ -60,6 +62,7 @@ def per_sample_grads(
     chunk_size: int | None = None,
     engine: str = "auto",
     advance_rng: bool = False,
+    advance_buffers: bool = False,
 ) -> Gradients:
     """Row i is the gradient of `loss_fn(model, sample_i)`, with sample i as a batch of one.
 
@@ -70,19 +73,34 @@ def per_sample_grads(
     batch has no rows.
 
     The random state is put back, so the next call draws the same dropout masks. In a training
-    loop pass `advance_rng=True`, which leaves it advanced as a forward pass does.
+    loop pass `advance_rng=True`, which leaves it advanced as a forward pass does. Buffers are put
+    back too. `advance_buffers=True` leaves them as a forward pass on the whole batch does, and for
+    a model with buffers it costs that pass.
 
     >>> model = nn.Linear(3, 1)
     >>> grads = per_sample_grads(model, lambda m, x: m(x).sum(), torch.ones(5, 3))
     >>> grads["weight"].shape, grads.norms().tolist()
     (torch.Size([5, 1, 3]), [2.0, 2.0, 2.0, 2.0, 2.0])
     """
+    require_flag("advance_rng", advance_rng)
+    require_flag("advance_buffers", advance_buffers)
     with sample_session(model, loss_fn, batch, params, chunk_size, engine, advance_rng) as session:
+        buffers = watched_buffers(model, session.saved.found.modules, advance_rng, advance_buffers)
+        if buffers.owners:
+            reading = replace(session, loss_fn=buffers.reading(loss_fn))
+            if advance_buffers:
+                reading.run_forward(batch)
+            else:
+                session = reading
         grads = session.rows(batch)
         seeded = grads.engine.reason.startswith(SEEDED)
         vectorized = grads.engine.name != "loop"  # Then Python and NumPy drew nothing.
         drawn = [] if advance_rng or seeded else session.saved.random.moved(vectorized)
     warn_of_repeats("per_sample_grads", model, session.params, batch, drawn)
+    if advance_buffers:
+        buffers.advance()
+    else:
+        buffers.warn_if_put_back("per_sample_grads", model)
     return grads
 
 
@@ -117,13 +135,21 @@ class Session:
     engine: str
     saved: Saved
 
+    def run_forward(self, batch: Any) -> None:
+        """One ordinary forward pass on the whole batch, which is then undone."""
+        if count_samples(batch, allow_empty=True):
+            with ordinary_runs(self.saved) as run, run():
+                self.loss_fn(self.model, private_copy(batch))
+            rewind(self.saved)
+            self.saved.random.restore()
+
     def rows(self, batch: Any, one_of_many: bool = False) -> Gradients:
         n, saved = count_samples(batch, allow_empty=True), self.saved
         if not n:
             return _no_rows(self.params, self.engine)
         random_state = saved.random
         if one_of_many:
-            saved.rewind()
+            rewind(saved)
             random_state = RandomState(saved.found.generators)
         obstacles = known_obstacles(self.model) if self.engine == "auto" else {}
 
@@ -145,7 +171,7 @@ class Session:
         if obstacles and ran.name == "vmap":
             remember_obstacles(self.model, obstacles)
             ran = Engine("mixed", describe(obstacles))
-        return Gradients(rows, tuple(range(n)), losses, ran, part="sample")
+        return Gradients(rows, tuple(range(n)), losses, ran, "sample", self.params)
 
     def _vectorized(
         self, batch: Any, n: int, random_state: RandomState, obstacles: Obstacles
@@ -169,7 +195,7 @@ class Session:
             if part is None or len(obstacles) == _MAX_OBSTACLES:
                 raise Unsupported(first)
             obstacles[part] = reason
-            self.saved.rewind()
+            rewind(self.saved)
             random_state.restore()
 
 
@@ -177,7 +203,8 @@ def _no_rows(params: Mapping[str, Tensor], engine: str) -> Gradients:
     rows: dict[str, Rows] = {name: FactoredRows([], 0, p) for name, p in params.items()}
     first = next(iter(params.values()))
     losses = torch.zeros(0, dtype=first.dtype.to_real(), device=first.device)
-    return Gradients(rows, (), losses, Engine("loop" if engine == "loop" else "vmap"), "sample")
+    ran = Engine("loop" if engine == "loop" else "vmap")
+    return Gradients(rows, (), losses, ran, "sample", params)
 
 
 def _loop(

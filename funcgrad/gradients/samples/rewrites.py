@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad.gradients.samples.experts import grouped_mm
-from funcgrad.inputs.batch import tensors_in
+from funcgrad.inputs.batch import map_tensors, tensors_in
 from funcgrad.pytorch.private import GROUPED_MM
 
 
@@ -37,8 +37,24 @@ def _instance_norm(input: Tensor, **options: Any) -> Tensor:
     return _in_one_dtype(F.instance_norm, input, **options)
 
 
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Autocast casts attention's inputs. Under `vmap` it would cast the ops inside it instead."""
+    device = tensors_in((args, kwargs))[0].device
+    if not torch.is_autocast_enabled(device.type):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+    def cast(tensor: Tensor) -> Tensor:
+        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return tensor.to(torch.get_autocast_dtype(device.type)) if eligible else tensor
+
+    args, kwargs = map_tensors(cast, (args, kwargs))
+    with torch.autocast(device.type, enabled=False):
+        return F.scaled_dot_product_attention(*args, **kwargs)
+
+
 REWRITES: dict[Any, Callable[..., Tensor]] = {
     F.one_hot: _one_hot,
+    F.scaled_dot_product_attention: _attention,
     GROUPED_MM: grouped_mm,
     F.instance_norm: _instance_norm,
     **{norm: partial(_in_one_dtype, norm) for norm in (F.layer_norm, F.group_norm, F.batch_norm)},

@@ -15,6 +15,7 @@ from torch.func import vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence
 
+from funcgrad.gradients.caches import mark, rewind
 from funcgrad.gradients.engine import Unsupported, unsupported
 from funcgrad.gradients.rows.base import Rows, smaller_form, without_autocast
 from funcgrad.gradients.rows.collect import Collector, Samples, require_room_for_result
@@ -159,8 +160,9 @@ class VectorizedPass:
     ) -> tuple[Tensor, ...]:
         """Run each sample's forward pass and then `finish`. Returns the losses and its tensors."""
         if self._has_run:
-            self._saved.rewind()
+            rewind(self._saved)
         self._has_run = True
+        mark(handles.values())
         columns: list[Tensor] = []
         map_columns(lambda column: _gather(columns, column), batch, n)
         shared = [id(tensor) for tensor in tensors_in(batch) if not tensor.ndim]

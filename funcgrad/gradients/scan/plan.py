@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+)
 
 from funcgrad.inputs.batch import fingerprint
+from funcgrad.pytorch.source import user_stacklevel
 
 Gather = Callable[[Any], list[Any]]
 """Every rank's value, in rank order."""
@@ -35,6 +44,12 @@ class _Batches:
         return (group.tolist() for group in self.groups)
 
 
+def unprepared(loader: Iterable[Any]) -> Iterable[Any]:
+    """The DataLoader inside one that accelerate or Trainer prepared. It would only move batches."""
+    inner = getattr(loader, "base_dataloader", None)
+    return inner if _batch_sampler(inner) is not None else loader
+
+
 def own_order(loader: Iterable[Any], ranks: int) -> Any:
     """What this rank's loader would yield: indices for a DataLoader, else an iterator."""
     if not isinstance(loader, Iterable) or isinstance(loader, (Tensor, dict, str)):
@@ -44,13 +59,47 @@ def own_order(loader: Iterable[Any], ranks: int) -> Any:
         )
     sampler = _batch_sampler(loader)
     if sampler is None:
+        _warn_if_reordered(loader)
         return iter(loader)
+    if ranks > 1:
+        sampler = _unsharded(sampler)
     with torch.device("cpu"):  # Samplers shuffle with a generator of the CPU.
         if type(sampler) is not BatchSampler:  # Its batches may be of any size, for a reason.
-            return [list(map(int, batch)) for batch in sampler]
+            return [list(map(int, batch)) for batch in _disposable(sampler)]
         if ranks > 1 and isinstance(sampler.sampler, DistributedSampler):
             return torch.arange(len(sampler.sampler.dataset))  # type: ignore[arg-type]
-        return torch.from_numpy(np.fromiter(sampler.sampler, np.int64))
+        return torch.from_numpy(np.fromiter(_disposable(sampler.sampler), np.int64))
+
+
+def _is_accelerates(item: object) -> bool:
+    return type(item).__module__.startswith("accelerate.")
+
+
+def _unsharded(sampler: Any) -> Any:
+    """accelerate's shards cover the data set only if its own loader has made all shuffle alike."""
+    return getattr(sampler, "batch_sampler", sampler) if _is_accelerates(sampler) else sampler
+
+
+def _disposable(sampler: Any) -> Any:
+    """accelerate's sampler counts its passes to seed the next, so a copy of it is run."""
+    if not (_is_accelerates(sampler) or type(sampler) is BatchSampler):
+        return sampler
+    clone = copy.copy(sampler)
+    for name in vars(clone).keys() & {"sampler", "batch_sampler"}:
+        setattr(clone, name, _disposable(getattr(clone, name)))
+    return clone
+
+
+def _warn_if_reordered(loader: object) -> None:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return
+    if not isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), SequentialSampler):
+        warnings.warn(
+            f"scan cannot tell which samples this {type(loader).__name__} yields, and numbers them "
+            "as they come, not as in the data set. Pass a plain DataLoader, or iter(loader) to "
+            "silence this.",
+            stacklevel=user_stacklevel(),
+        )
 
 
 def _batch_sampler(loader: Any) -> Any:
@@ -63,7 +112,7 @@ def _batch_sampler(loader: Any) -> Any:
 
 def generators_of(loader: Any) -> list[torch.Generator]:
     sampler = _batch_sampler(loader)
-    owners = [loader, sampler, getattr(sampler, "sampler", None)]
+    owners = [loader, sampler, getattr(_unsharded(sampler), "sampler", None)]
     found = [getattr(owner, "generator", None) for owner in owners]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -75,11 +124,8 @@ def plan(loader: Any, order: Any, rank: int, ranks: int, gather: Gather) -> Plan
     orders = gather(order)
     if isinstance(order, Tensor):
         # Shuffling, padding and dropping the last batch all leave the set of samples to scan.
-        groups = list(
-            torch.from_numpy(np.unique(torch.cat(orders).numpy())).split(
-                _batch_sampler(loader).batch_size
-            )
-        )
+        samples = torch.from_numpy(np.unique(torch.cat(orders).numpy()))
+        groups = list(samples.split(_batch_sampler(loader).batch_size))
     else:
         seen: set[int] = set()
         groups = []

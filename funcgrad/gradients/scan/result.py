@@ -29,9 +29,12 @@ class Scan:
     variance: Mapping[str, Tensor]
     """Each entry's unbiased variance over those samples."""
     noise_scale: float
-    """The summed variance over the squared norm of the mean: the batch size at which a gradient
-    holds as much noise as signal."""
+    """The summed variance over the squared norm of the true gradient, both estimated without
+    bias: the batch size at which a gradient holds as much noise as signal. It is infinite where
+    the mean is no larger than noise alone would make it."""
     engine: str
+    too_few_samples: bool = False
+    """Whether the mean is mostly noise, so that `noise_scale` cannot be trusted."""
 
     @property
     def nonfinite(self) -> list[int]:
@@ -57,6 +60,10 @@ class Scan:
             f"Scanned {len(self.norms):,} samples. Median gradient norm {figure(float(median))}, "
             f"gradient noise scale {self.noise_scale:.4g}. Engine: {self.engine}."
         )
+        if self.too_few_samples:
+            text += (
+                " These are too few samples to trust the noise scale: their mean is mostly noise."
+            )
         if bad := self.nonfinite:
             text += (
                 f" Not finite, and left out of the mean: {len(bad)} of them ({listing(bad, 8)})."

@@ -20,7 +20,7 @@ from funcgrad.gradients.rows.moments import Moments
 from funcgrad.gradients.rows.result import Gradients, rows_of
 from funcgrad.gradients.samples.per_sample import Session, sample_session
 from funcgrad.gradients.scan.placing import Placing
-from funcgrad.gradients.scan.plan import Gather, Plan, generators_of, own_order, plan
+from funcgrad.gradients.scan.plan import Gather, Plan, generators_of, own_order, plan, unprepared
 from funcgrad.gradients.scan.result import Scan
 from funcgrad.inputs.arguments import LossFn, Names, trainable
 from funcgrad.inputs.losses import constant_loss
@@ -112,6 +112,7 @@ def scan(
     def local() -> Any:
         return nullcontext() if group is None else together(group, timeout=timeout)
 
+    loader = unprepared(loader)
     random_state = RandomState(generators_of(loader))
     tally = _Tally()
     try:
@@ -161,11 +162,29 @@ def _result(tally: _Tally, work: Plan, params: Mapping[str, Tensor], gather: Gat
     real = max((v.dtype for v in variance.values()), key=lambda dtype: dtype.itemsize)
     losses = _joined(t.losses for t in tallies).to(real)[order]
     norms = _joined(t.norms for t in tallies).to(real)[order]
-    signal = sum(float(m.abs().cpu().double().square().sum()) for m in mean.values())
-    noise = sum(float(v.cpu().double().sum()) for v in variance.values())
     engines = ", ".join(dict.fromkeys(engine for t in tallies for engine in t.engines))
-    scale = noise / signal if signal else math.inf
-    return Scan(indices, losses, norms, FrozenMap(mean), FrozenMap(variance), scale, engines)
+    scale, too_few = _noise_scale(mean, variance, int(norms.isfinite().sum()))
+    return Scan(
+        indices, losses, norms, FrozenMap(mean), FrozenMap(variance), scale, engines, too_few
+    )
+
+
+def _noise_scale(
+    mean: Mapping[str, Tensor], variance: Mapping[str, Tensor], count: int
+) -> tuple[float, bool]:
+    """The estimate, and whether `count` samples are too few for it."""
+    if count < 2:
+        return math.nan, True
+    squared_mean = noise = uncertainty = 0.0
+    for name, entries in mean.items():
+        squares, spread = entries.abs().cpu().double().square(), variance[name].cpu().double()
+        squared_mean += float(squares.sum())
+        noise += float(spread.sum())
+        uncertainty += 4 * float((squares * spread).sum()) / count  # The variance of squared_mean.
+    signal = squared_mean - noise / count  # A mean of few samples is long from noise alone.
+    if signal <= 0:
+        return math.inf, True
+    return noise / signal, signal < max(noise / count, math.sqrt(uncertainty))
 
 
 def _joined(arrays: Iterable[array[Any]]) -> Tensor:
