@@ -70,7 +70,8 @@ def uninitialised(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 
 def _take(size: int) -> NDArray[np.uint8]:
     fitting = [block for block in list(_kept.values()) if size <= len(block) <= _SPARE * size]
-    for block in sorted(fitting[::-1], key=len):  # The newest may still be in the cache.
+    fitting.reverse()  # Among equals the newest comes first, which may still be in the cache.
+    for block in sorted(fitting, key=len):
         if _kept.pop(id(block), None) is not None:
             return block
     return np.empty(size, np.uint8)
