@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
-from funcgrad.report import audit_claims, compiled_claims
+from funcgrad.report import audit_claims, backward_claims, compiled_claims
 from funcgrad.report.fields import Cause
 from funcgrad.report.tables import digits_text, listing
 
@@ -33,6 +33,7 @@ _CONTIGUOUS = "Call .contiguous() on grad_output."
 # A claim's sentence, then its remedy if it has one. The last remedy of a finding is the one shown.
 _CLAIMS: dict[str, tuple[str, ...]] = {
     **audit_claims.CLAIMS,
+    **backward_claims.CLAIMS,
     **compiled_claims.CLAIMS,
     "closed": ("{how}, the routes agree: the gap is {remaining:gap}.",),
     "not closed": ("{how}, a gap of {remaining:gap} remains.",),
@@ -329,6 +330,10 @@ class _Figures(Formatter):
     def format_field(self, value: Any, format_spec: str) -> Any:
         if format_spec in ("list", "long"):
             return listing(value, 4 if format_spec == "list" else 8)
+        if format_spec == "left_out":
+            return listing(backward_claims.left_out_phrases(value), 8)
+        if format_spec == "percent":
+            return f"{float(f'{100 * value:.2g}'):g}%"
         if format_spec == "times":
             return {1: "once", 2: "twice"}.get(value, f"{value} times")
         if format_spec == "gap":
