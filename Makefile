@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-downloads bench field
+NEWEST ?= .venv-newest
+UV := .venv-uv/bin/uv
+
+.PHONY: demo test test-newest test-newest-quick newest test-slow test-downloads bench field
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/audit_a_script.py
@@ -17,6 +20,23 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test $(VENV)/.triton
 	$(BIN)/pytest --numprocesses 2 -m slow
+
+test-newest: newest
+	$(NEWEST)/bin/pytest --numprocesses 2
+
+# What a new user meets first, and the private names that it all rests on.
+test-newest-quick: newest
+	$(NEWEST)/bin/pytest -m "slow or not slow" tests/pytorch/test_contract.py tests/audit/test_first_try.py
+
+# No pins and no stamp file: each run gets the releases that a user would get today.
+newest: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(NEWEST)
+	$(UV) pip install --quiet --upgrade --python $(NEWEST) --editable '.[test]'
+	$(NEWEST)/bin/python -c 'import sys, torch; print("torch", torch.__version__, "on Python", sys.version)'
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv
 
 test-downloads: $(VENV)/.test
 	$(BIN)/python $(INSTALL) mlxtend

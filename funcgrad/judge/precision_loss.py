@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from funcgrad.judge.allowances import DOUBLE, PREDICTION_MARGIN, SINGLE
 from funcgrad.judge.evidence import Evidence, Experiment, Figures
 from funcgrad.runs.ratio import ratio
@@ -14,6 +16,8 @@ WORSE = 8
 """Three bits: more than another order of the same operations costs."""
 _TELLING_ENTRIES = 8
 """Fewer entries may all be small by chance."""
+_UNLIKE = 0.9
+"""Zeros, or unrelated numbers, are a whole norm away from a gradient."""
 _HALF = 2.0**-11
 
 
@@ -57,6 +61,38 @@ def flushed(evidence: Evidence, side: int) -> list[str]:
         return telling and not f.norms[side] and f.replay_norms[side] > max(counts, 10 * noise)
 
     return [name for name, f in figures.items() if is_flushed(f)]
+
+
+def vanished(evidence: Evidence, side: int) -> list[str]:
+    """The parameters whose gradient counts in the real run, and is gone in the replay."""
+    unit, least = evidence.units[side], _least_that_counts(evidence, side)
+    return [
+        name
+        for name, f in evidence.figures.items()
+        if f.norms[side] > least and _is_gone(f.replay_norms[side], f.errors[side], unit)
+    ]
+
+
+def is_unlike_its_replay(evidence: Evidence, side: int) -> bool:
+    """Whether a route's replay says nothing about the route."""
+    if evidence.precision is None or (side == 1 and (evidence.estimated or evidence.borrowed)):
+        return False
+    norm = math.hypot(*(f.norms[side] for f in evidence.figures.values()))
+    exact, error, unit = evidence.replay_norm(side), evidence.error(side), evidence.units[side]
+    if zero_on_paper(exact, error, unit) and not _is_gone(exact, error, unit):
+        return False  # Noise that has shrunk as rounding does.
+    wholly = norm > _least_that_counts(evidence, side) and error > _UNLIKE * max(norm, exact)
+    return wholly or bool(vanished(evidence, side))
+
+
+def _least_that_counts(evidence: Evidence, side: int) -> float:
+    """A gradient that is zero on paper comes out as noise, small beside the model's largest."""
+    return math.sqrt(evidence.units[side]) * max(max(f.norms) for f in evidence.figures.values())
+
+
+def _is_gone(norm: float, error: float, unit: float) -> bool:
+    """Whether a replay is far smaller than even its own rounding would leave it."""
+    return norm * PREDICTION_MARGIN < error * DOUBLE / unit
 
 
 def imprecise_sides(evidence: Evidence) -> list[int]:

@@ -36,6 +36,9 @@ _NOTES = {
     "TORCH_LOGS=graph_breaks,recompiles says which.",
     "empty": "Every gradient is zero on both routes, so there was nothing to compare. Look "
     "for a loss with no targets, or for code that clears .grad before it is read.",
+    "unlike": "The float64 replay of {name} does not resemble its real run, so it cannot vouch for "
+    "it. Either those gradients are nothing but rounding noise, or the replay has lost values that "
+    "went through code outside PyTorch's ops.",
     "blind": "Rounding alone moves these gradients so far that it would hide a bug.",
     "unprobed": "The replays differ, but by no more than rounding that they could not remove, and "
     "that rounding could not be measured.",

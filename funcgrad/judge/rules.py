@@ -18,7 +18,15 @@ from funcgrad.judge.allowances import (
     measured_noise,
 )
 from funcgrad.judge.evidence import Evidence, Experiment, Figures
-from funcgrad.judge.precision_loss import NOTICEABLE, RUINED, WORSE, flushed, imprecise_sides
+from funcgrad.judge.precision_loss import (
+    NOTICEABLE,
+    RUINED,
+    WORSE,
+    flushed,
+    imprecise_sides,
+    is_unlike_its_replay,
+    vanished,
+)
 from funcgrad.report.fields import Verdict
 
 BLIND = 0.25
@@ -72,16 +80,30 @@ def _wanted(evidence: Evidence) -> Iterator[tuple[Experiment, int]]:
         yield Experiment.DIGITS, PROBES if evidence.precision == DOUBLE else 2 * PROBES
     if flushed(evidence, 0) or flushed(evidence, 1):
         yield Experiment.DIGITS, 1  # Exact zeros may also stand against a replay that is noise.
-    verdict = _ruling(evidence).verdict
+    verdict, reason, _ = _ruling(evidence)
     if verdict is Verdict.PRECISION_LOSS:
         yield Experiment.REPEAT_WORKING, 1
     elif not verdict.ok:
         yield Experiment.REPEAT, 1
-    if verdict is Verdict.PRECISION_LOSS or (verdict is Verdict.MISMATCH and _strays(evidence)):
+    strays = verdict is Verdict.MISMATCH and _strays(evidence)
+    if verdict is Verdict.PRECISION_LOSS or strays or reason == "unlike":
         yield Experiment.FOLLOW, 1
 
 
 def _ruling(evidence: Evidence) -> Ruling:
+    """The replays only speak for routes that they resemble, unless a tie or a threshold tipped."""
+    ruling = _by_the_replays(evidence)
+    followed = replace(evidence, figures=_as_followed(evidence)) if evidence.followed else evidence
+    for side in (0, 1):
+        if not (is_unlike_its_replay(evidence, side) and is_unlike_its_replay(followed, side)):
+            continue
+        only_there = set(mismatched(evidence)) <= set(vanished(evidence, side))
+        if ruling.verdict.ok or (ruling.verdict is Verdict.MISMATCH and only_there):
+            return Ruling(Verdict.INCONCLUSIVE, "unlike", side)
+    return ruling
+
+
+def _by_the_replays(evidence: Evidence) -> Ruling:
     for side in (0, 1):
         if _varies(evidence, side):
             return Ruling(Verdict.INCONCLUSIVE, "varies", side)

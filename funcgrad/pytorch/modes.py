@@ -30,6 +30,10 @@ _FUNCTION_MODES = TorchName(
 )
 _POP_FUNCTION = TorchName("torch._C._pop_torch_function_stack", needed_for=_FUNCTIONS)
 _PUSH_FUNCTION = TorchName("torch._C._push_on_torch_function_stack", needed_for=_FUNCTIONS)
+_STACKS = (
+    *(_DISPATCH_DEPTH, _DISPATCH_AT, _POP_DISPATCH, _PUSH_DISPATCH),
+    *(_FUNCTION_MODES, _POP_FUNCTION, _PUSH_FUNCTION),
+)
 _COMPILER = TorchName("torch._dynamo.config", needed_for="compiled code")
 
 if TYPE_CHECKING:
@@ -111,6 +115,8 @@ def put_on(mode: AnyMode) -> None:
 @contextmanager
 def mode_on(mode: AnyMode) -> Iterator[None]:
     """`with mode:` for a block that may end under other modes, or on another thread."""
+    for name in _STACKS:  # Without them it could not be taken off again.
+        name.require()
     mode.__enter__()  # type: ignore[no-untyped-call]
     try:
         yield

@@ -40,10 +40,13 @@ class FusedAttention:
         before = RandomState() if drops and not backward else None
         real = op.run()
         logsumexp = op.get("logsumexp") if backward else real[1]
+        # cuDNN returns no log-sum-exp where no backward pass can follow.
+        storage = None if logsumexp is None else logsumexp.untyped_storage()
+        draw = None if storage is None else self._draws.get(storage)
         if before is not None:
-            bare = op.where(query=None, key=None, value=None, attn_bias=None)
-            self._draws[logsumexp.untyped_storage()] = bare, before
-        draw = self._draws.get(logsumexp.untyped_storage())
+            draw = op.where(query=None, key=None, value=None, attn_bias=None), before
+            if storage is not None:
+                self._draws[storage] = draw
         if drops and draw is None:
             return self._opaque(op, real)
         kept: Kept | None = partial(_kept, op, draw) if draw else None

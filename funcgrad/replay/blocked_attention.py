@@ -105,9 +105,9 @@ class BlockedAttention:
         )
 
 
-def positions_of(logsumexp: Tensor, query: Tensor) -> Tensor | None:
+def positions_of(logsumexp: Tensor | None, query: Tensor) -> Tensor | None:
     """A kernel's log-sum-exp without its padding, if it has one number a query."""
-    if logsumexp.shape[:2] != query.shape[:2] or logsumexp.ndim < 3:
+    if logsumexp is None or logsumexp.shape[:2] != query.shape[:2] or logsumexp.ndim < 3:
         return None
     rows = logsumexp.flatten(2)[..., : query.shape[2]]
     return rows if rows.shape == query.shape[:3] else None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import zlib
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcgrad.pytorch.ops import float_arguments, op_name
 from funcgrad.replay.mode import Op, tensors_of
 from funcgrad.state.randomness import RandomState, state_bytes
 
@@ -19,26 +22,54 @@ DRAWS = {
 }
 """The ops that return their random numbers. Fused kernels keep theirs inside."""
 
+_RATE = re.compile(r"(^|_)p?drop(out)?(_(p|prob|probability|rate|ratio))?$")
+_DROPPING = re.compile("dropout|attention|attn|flash")
+_BACKWARD = re.compile("backward|bwd")
+
+
+@cache
+def _rates(func: Any) -> dict[str, float | None]:
+    """The arguments that set the rate of a dropout inside a kernel, with their defaults."""
+    if op_name(func) == "_cudnn_init_dropout_state":  # It only seeds, and refuses a rate of zero.
+        return {}
+    floats = float_arguments(func)
+    names = [name for name in floats if _RATE.search(name)]
+    if "p" in floats and func.namespace != "aten" and _DROPPING.search(op_name(func)):
+        names.append("p")
+    return {name: floats[name] for name in names}
+
+
+def drops_inside(op: Op) -> bool:
+    """Whether a fused kernel, PyTorch's or a library's, applies dropout in this call."""
+    rates = (op.get(name, default) for name, default in _rates(op.func).items())
+    return any(rates) and bool(op.get("train", True))
+
+
+def without_inner_dropout(op: Op) -> Op:
+    """The dispatcher leaves out arguments that have their defaults, so those are added."""
+    given = op.where(**dict.fromkeys(_rates(op.func), 0.0))
+    left_out = {name: 0.0 for name in _rates(op.func) if op.get(name, ...) is ...}
+    return given._replace(kwargs=given.kwargs | left_out)
+
 
 def is_random(op: Op) -> bool:
-    """Fused attention and RNNs are tagged as random even when their dropout is off."""
-    if torch.Tag.nondeterministic_seeded not in op.func.tags:
-        return False
-    if "attention" in op.name or "rnn" in op.name:
-        return bool(op.get("dropout_p") or (op.get("dropout") and op.get("train")))
-    return True
+    """A kernel's tag does not tell: PyTorch's have it with their dropout off, and others never."""
+    if _rates(op.func):
+        return drops_inside(op)
+    return torch.Tag.nondeterministic_seeded in op.func.tags
 
 
 def is_draw(op: Op) -> bool:
     """A fused kernel's backward op only uses the numbers of its forward op again."""
-    return op.name in DRAWS or (is_random(op) and "backward" not in op.name)
+    return op.name in DRAWS or (is_random(op) and not _BACKWARD.search(op.name))
 
 
 def drawn(op: Op, result: Any) -> Tensor:
     """The random part of an op's result. For a fused kernel, what decides that: size and state."""
     if op.name not in DRAWS:
         states = (generator.get_state() for generator in RandomState().torch_generators())
-        marks = [tensors_of(result)[0].numel(), zlib.crc32(b"".join(map(state_bytes, states)))]
+        size = next((t.numel() for t in (*tensors_of(result), *op.written)), 0)
+        marks = [size, zlib.crc32(b"".join(map(state_bytes, states)))]
         return torch.tensor(marks, device="cpu")
     draw: Tensor = result[1] if op.name == "native_dropout" else result
     return draw
@@ -52,7 +83,7 @@ def is_shuffle(op: Op) -> bool:
 
 
 def is_dropout(op: Op) -> bool:
-    return any(word in op.name for word in ("dropout", "bernoulli_", "attention", "rnn"))
+    return "dropout" in op.name or op.name == "bernoulli_" or bool(_rates(op.func))
 
 
 def stand_in(op: Op, draw: Tensor) -> Any:

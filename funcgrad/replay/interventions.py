@@ -18,7 +18,14 @@ from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.modules import BatchNorm
 from funcgrad.replay import repairs
 from funcgrad.replay.context import RunContext
-from funcgrad.replay.draws import DRAWS, is_dropout, is_shuffle, stand_in
+from funcgrad.replay.draws import (
+    DRAWS,
+    drops_inside,
+    is_dropout,
+    is_shuffle,
+    stand_in,
+    without_inner_dropout,
+)
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.hook_log import without_hook
 from funcgrad.replay.observers.weight_writes import WeightWrites
@@ -38,8 +45,8 @@ def expectations(context: RunContext, only_dropout: bool = False) -> Iterator[No
             return proceed(op.where(p=0.0))
         if op.name == "native_dropout_backward":
             return proceed(op.where(scale=1.0))
-        if "attention" in op.name or "rnn" in op.name:
-            return proceed(op.where(dropout_p=0.0, dropout=0.0))
+        if drops_inside(op):
+            return proceed(without_inner_dropout(op))
         draw = proceed(op)
         if op.name not in DRAWS or is_shuffle(op) or (only_dropout and not is_dropout(op)):
             return draw

@@ -82,6 +82,8 @@ class Mode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._chain: Proceed = Op.run
+        self.has_ended = False
+        """Then ops pass as they are. Other threads may still have the mode on their stacks."""
 
     def add(self, hook: Hook) -> None:
         """Put a hook outside of those that are there."""
@@ -90,7 +92,7 @@ class Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_faking():
+        if self.has_ended or is_faking():
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A subclass such as DTensor first becomes ops on plain tensors.

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.graph import BACKWARDS
-from funcgrad.pytorch.modes import see_through, unobserved
+from funcgrad.pytorch.modes import mode_on, see_through, unobserved
 from funcgrad.pytorch.transforms import physical, transform_level
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.shadows import Shadows
@@ -24,14 +24,16 @@ class PythonValues(TorchFunctionMode):
     def __init__(self, shadows: Shadows) -> None:
         super().__init__()
         self._shadows = shadows
-        self._exported = False
+        self._exported = self.has_ended = False
         self._literal: Tensor | None = None
         """The exact value of the tensor that a constructor is making."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.has_ended:
+            return func(*args, **kwargs)
         if func in _BACKWARDS:
-            with self:  # Functions, hooks and checkpoints run Python code in there too.
+            with mode_on(self):  # Functions, hooks and checkpoints run Python code in there too.
                 return _BACKWARDS[func](*args, **kwargs)
         if func in _CONSTRUCTORS:
             return self._construct(func, args, kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,8 +12,16 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from funcgrad.pytorch.dtensor import local_tensor
-from funcgrad.pytorch.modes import load_compiler, unobserved
+from funcgrad.pytorch.modes import (
+    dispatch_modes,
+    function_modes,
+    load_compiler,
+    mode_on,
+    take_off,
+    unobserved,
+)
 from funcgrad.pytorch.source import Locator
+from funcgrad.pytorch.threads import following_threads
 from funcgrad.replay.attention import FusedAttention
 from funcgrad.replay.compiled import Regions
 from funcgrad.replay.context import RunContext
@@ -27,11 +36,12 @@ from funcgrad.replay.recurrent import unfused_recurrence
 from funcgrad.replay.resizing import freeing_shadows
 from funcgrad.replay.shadows import Shadows
 from funcgrad.replay.steps import Steps
+from funcgrad.replay.streams import blocking_copies_to_host
 from funcgrad.replay.widening import Widening
 from funcgrad.runs.measure import sketch, unit_roundoff
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run
-from funcgrad.summation.formats import SHADOWED
+from funcgrad.summation.formats import shadowed
 
 
 class Session:
@@ -40,6 +50,9 @@ class Session:
     It does not protect the user's state: a nudge or an intervention may change the weights.
     `inputs` are nudged with them, and `hooks` see the ops before the shadows do. `origin` is a
     model from which the code gives `model` its weights.
+
+    It may be left inside a backward pass, also in autograd's worker thread. The engine then puts
+    the entering thread's modes back, though they do nothing. Leave it again there to remove them.
     """
 
     def __init__(
@@ -59,11 +72,15 @@ class Session:
         self._observed: dict[str, Any] = {}
         self._regions = Regions(self.context, request)
         self._ops = OpCheck(self.context, request)
+        self._stack = ExitStack()
+        self._modes: list[Any] = []
+        self._multithreading: _SingleThreaded | None = None
 
     def __enter__(self) -> Session:
         load_compiler()
         self._nudge_digits()
         request, context = self._request, self.context
+        others = [*function_modes(), *dispatch_modes()]
         with ExitStack() as stack:
             if context.shadows is not None:
                 python_values = PythonValues(context.shadows)
@@ -74,8 +91,9 @@ class Session:
                     context.mode.add(Narrowing(context.shadows))
                 stack.enter_context(unfused_recurrence())
                 stack.enter_context(freeing_shadows(context.shadows))
-                stack.enter_context(python_values)
-                stack.callback(SHADOWED.reset, SHADOWED.set(True))
+                stack.enter_context(mode_on(python_values))
+                stack.callback(setattr, python_values, "has_ended", True)
+                stack.enter_context(shadowed())
             if self._ops.is_wanted:
                 context.mode.add(self._ops)
             stack.enter_context(self._regions.following())
@@ -85,18 +103,29 @@ class Session:
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             if request.observers:
                 # Autograd numbers its nodes by thread, and observers find places by those numbers.
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                self._multithreading = _SingleThreaded()
+                stack.callback(self._multithreading.restore)
                 stack.enter_context(context.locator.following())
             for change in request.interventions:
                 stack.enter_context(INTERVENTIONS[change.name](context, *change.arguments))
             for name in request.observers:
                 self._observed[name] = stack.enter_context(OBSERVERS[name](context))
-            stack.enter_context(context.mode)
+            if request.precision or request.observers or request.checked:
+                context.mode.add(blocking_copies_to_host)
+            stack.enter_context(mode_on(context.mode))
+            stack.callback(setattr, context.mode, "has_ended", True)
+            self._modes = [m for m in (*function_modes(), *dispatch_modes()) if m not in others]
+            stack.enter_context(following_threads(*self._modes, in_turn=True))
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
+        try:
+            self._stack.__exit__(*error)
+        finally:
+            take_off(self._modes.__contains__)
+            if self._multithreading is not None:
+                self._multithreading.restore()
 
     def result(self) -> Run:
         params, shadows = self.context.params, self.context.shadows
@@ -139,6 +168,19 @@ class Session:
         for tensor in (*self.context.inputs, *self.context.params.values()):
             if shadows is None or tensor.dtype not in shadows.wider:
                 nudge_(tensor, nudge.seed, size)
+
+
+class _SingleThreaded:
+    """Keeps this thread's backward passes on this thread."""
+
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+        self._before = torch.autograd.is_multithreading_enabled()
+        torch.autograd.set_multithreading_enabled(False)
+
+    def restore(self) -> None:
+        if threading.current_thread() is self._thread:
+            torch.autograd.set_multithreading_enabled(self._before)
 
 
 def _shadows(request: Request, models: Sequence[nn.Module]) -> Shadows | None:

@@ -6,6 +6,7 @@ values. With `Shadows.follow` each op also runs as it is, and those come from th
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -22,7 +23,9 @@ from funcgrad.state.memory import is_out_of_memory
 
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
-_POINT_TO_POINT = {"send", "recv_", "recv_any_source_"}
+_POINT_TO_POINT = {"send", "recv_", "recv_any_source_", "isend", "irecv", "batch_p2p_ops"}
+_ABOUT_MEMORY = {"is_pinned", "is_set_to", "_efficientzerotensor"}
+_UNTOUCHED = {*_POINT_TO_POINT, *_ABOUT_MEMORY, "wait_tensor", "wait_tensors"}
 _WITH_WORKSPACE = {"_cudnn_rnn", "_cudnn_rnn_backward", "miopen_rnn", "miopen_rnn_backward"}
 """The backward op reads bytes that only suit the dtype in which the forward op ran."""
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -44,21 +47,30 @@ _plans: dict[Hashable, _Plan] = {}
 class Widening:
     def __init__(self, shadows: Shadows) -> None:
         self._shadows, self._wider = shadows, shadows.wider
+        self._lock = threading.RLock()
+        """Autograd has a thread for each device, and `_run` sets the process's default dtype."""
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
-        if (
-            op.is_view
-            or op.name in _POINT_TO_POINT
-            or op.name in ("wait_tensor", "_efficientzerotensor")
-        ):
+        if op.is_view or op.name in _UNTOUCHED:
             return proceed(op)
         if op.func.namespace in _COLLECTIVES:
             return self._collective(op, proceed)
+        if op.name == "record_stream":
+            return self._record_stream(op, proceed)
         if is_random(op):
-            return self._draw(op, proceed)
+            with self._lock:
+                return self._draw(op, proceed)
         if op.func.namespace != "aten" or not self._can_widen(op):
             return self._opaque(op, proceed(op))
-        return self._widened(op, proceed)
+        with self._lock:
+            return self._widened(op, proceed)
+
+    def _record_stream(self, op: Op, proceed: Proceed) -> Any:
+        """A shadow is used on the same streams as its tensor, and is freed with it."""
+        tensor = op.args[0]
+        if self._shadows.has(tensor) and not self._shadows.hosted:
+            op.where(self=self._shadows.writable(tensor, overwritten=True)).run()
+        return proceed(op)
 
     def _can_widen(self, op: Op) -> bool:
         if any(t.is_sparse for t in (op.tensors if self._shadows.hosted else op.written)):
@@ -75,8 +87,8 @@ class Widening:
         if plan is not None and plan.plain:
             return proceed(op)
         follow, real = self._shadows.follow, None
-        if self._shadows.hosted:
-            plan = None  # Only the op itself tells on which device its results belong.
+        if self._shadows.hosted or op.name == "_pin_memory" or op.kwargs.get("pin_memory"):
+            plan = None  # Only the op itself tells in which memory its results belong.
         if not written and (plan is None or follow):
             real = proceed(op)
             if self._is_plain(op, real):

@@ -1,16 +1,34 @@
 """The floating-point formats that can be summed."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from threading import Event
 
 import torch
 from torch import Tensor
 
 _REAL = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
-SHADOWED = ContextVar("shadowed", default=False)
-"""Whether a replay keeps wider values behind the tensors. Then any order of adding is exact
-enough, while a method that takes a float's bits apart would round to the narrow dtype."""
+_replays: ContextVar[tuple[Event, ...]] = ContextVar("replays", default=())
+"""Each is set when its replay has ended, which may be on another thread than where it began."""
+
+
+def is_shadowed() -> bool:
+    """Whether a replay keeps wider values behind the tensors. Then any order of adding is exact
+    enough, while a method that takes a float's bits apart would round to the narrow dtype."""
+    return any(not ended.is_set() for ended in _replays.get())
+
+
+@contextmanager
+def shadowed() -> Iterator[None]:
+    ended = Event()
+    _replays.set((*(other for other in _replays.get() if not other.is_set()), ended))
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def precision(dtype: torch.dtype) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from funcgrad.summation import scalar
 from funcgrad.summation.exact import exact_sum
-from funcgrad.summation.formats import SHADOWED, as_real, check_summable, from_real
+from funcgrad.summation.formats import as_real, check_summable, from_real, is_shadowed
 from funcgrad.summation.pairwise import pairwise_sum
 from funcgrad.summation.sequential import kahan_sum, naive_sum, neumaier_sum
 
@@ -64,7 +64,7 @@ class _SumRows(torch.autograd.Function):
 
     @staticmethod
     def forward(rows: Tensor, method: str) -> Tensor:
-        if SHADOWED.get():
+        if is_shadowed():
             return rows.sum(0)
         if method in scalar.KERNELS and rows.shape[1] <= scalar.MAX_WIDTH:
             return scalar.scalar_sum(rows, method)

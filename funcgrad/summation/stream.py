@@ -7,10 +7,10 @@ from torch import Tensor
 
 from funcgrad.summation.digits import TERMS_BETWEEN_CARRIES, added, carried, split
 from funcgrad.summation.formats import (
-    SHADOWED,
     as_real,
     check_summable,
     from_real,
+    is_shadowed,
     real_length,
     widened,
 )
@@ -39,7 +39,7 @@ class RunningSum:
     device: torch.device | None = None
 
     def __post_init__(self) -> None:
-        if SHADOWED.get() and self.method == "exact":
+        if is_shadowed() and self.method == "exact":
             self.method = "naive"
 
     @property
