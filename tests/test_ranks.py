@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from funcgrad import ranks
-from funcgrad.pytorch.parallel import watchdog_limit
+from funcgrad.pytorch.collectives import watchdog_limit
 from funcgrad.ranks import RankError, check_timeout, gather_objects, require_group, together
 from tests.processes import run_ranks
 
