@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad.inputs.batch import fingerprint, tensors_in
+from funcgrad.pytorch.function_calls import definition_of
 from funcgrad.pytorch.graph import nodes_of
 from funcgrad.pytorch.private import custom_function, storage_key
 from funcgrad.runs.finding import Finding
@@ -28,6 +29,7 @@ def overwrites(function: Function, model: Inputs) -> list[Finding]:
     names = set(custom.values())
     saved = [t for node in custom for t in tensors_in(getattr(node, "saved_tensors", ()))]
     who = " or ".join(sorted(names)) or "fn"
+    places = " or ".join(sorted({definition_of(custom_function(node)).where for node in custom}))
     faults = [
         ("forward", f"{name} without ctx.mark_dirty")
         for name, tensor in inputs.items()
@@ -55,7 +57,7 @@ def overwrites(function: Function, model: Inputs) -> list[Finding]:
     return [
         Finding(
             "backward",
-            f"{who}.{step}",
+            places if step == "backward" and places else f"{who}.{step}",
             ("overwrites",),
             {"function": f"{who}.{step}", "what": what},
         )

@@ -22,13 +22,20 @@ from funcgrad.checks.examine import (
 )
 from funcgrad.inputs.arguments import require_function, trainable
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import custom_function
+from funcgrad.pytorch.function_calls import definition_of
+from funcgrad.pytorch.graph import nodes_of
 from funcgrad.pytorch.source import describe_error
-from funcgrad.report.data import Report, Verdict
+from funcgrad.report.data import Cause, Report, Verdict
+from funcgrad.report.findings import TEST_IT_ALONE
 from funcgrad.report.tables import listing
 from funcgrad.runs.finding import Finding
+from funcgrad.runs.measure import distance, unit_roundoff
+from funcgrad.runs.ratio import ratio
 from funcgrad.runs.request import WORKING
 from funcgrad.runs.run import Pair
 from funcgrad.sources.differences import Differences
+from funcgrad.sources.fresh_weights import is_fresh, move_fresh_
 from funcgrad.sources.function_call import Function, Inputs, Scenario, outputs_of, scenarios
 from funcgrad.sources.route import RouteSource
 from funcgrad.state.interrupts import interruptible
@@ -45,7 +52,8 @@ def check_backward(
     They are compared with those of `reference(*inputs)`, or else with float64 finite differences
     in four directions an input. The output gradients tried are non-uniform, shared with another
     branch, non-contiguous and broadcast. Writes to inputs, saved tensors or output gradients fail
-    the check. `fn` may also be an `autograd.Function` or a module.
+    the check. Weights of all ones or all zeros are also tried with other values.
+    `fn` may also be an `autograd.Function` or a module.
 
     >>> class Square(torch.autograd.Function):
     ...     @staticmethod
@@ -69,10 +77,19 @@ def check_backward(
         raise ValueError("inputs holds no tensor that requires grad. Call requires_grad_() on one.")
     allow = allowed_codes(allow)
     source = _source(fn, inputs, reference, allow)
-    outputs = _checked_outputs(source, fn, reference)
+    outputs, notes = _checked_outputs(source, fn, reference)
+    report = _in_each_scenario(source, fn, reference, outputs)
+    if report.ok:
+        report = replace(report, unchecked=(*allowed_sentences(allow), *report.unchecked))
+        report = _with_moved_weights(report, source, fn, reference, inputs)
+    return replace(report, notes=(*report.notes, *notes))
+
+
+def _in_each_scenario(
+    source: RouteSource, fn: Function, reference: Function | None, outputs: list[Tensor]
+) -> Report:
     with source.sandbox():
         faults = overwrites(fn, cast(Inputs, source.model))
-
     reports: list[Report] = []
     for scenario in scenarios(outputs):
         try:
@@ -88,8 +105,7 @@ def check_backward(
         reports.append(report)
     else:
         # The other layouts are only compared with the first, and say less.
-        report = replace(reports[0], sensitivity=max(r.sensitivity or 0.0 for r in reports) or None)
-        return replace(report, unchecked=(*allowed_sentences(allow), *report.unchecked))
+        return replace(reports[0], sensitivity=max(r.sensitivity or 0.0 for r in reports) or None)
     causes = [
         c
         for i, c in enumerate(report.causes)
@@ -97,6 +113,42 @@ def check_backward(
     ]
     notes = (f"Found with {scenario.description}.", *report.notes)
     return replace(report, causes=tuple(causes), notes=notes)
+
+
+def _with_moved_weights(
+    passed: Report,
+    source: RouteSource,
+    fn: Function,
+    reference: Function | None,
+    inputs: Sequence[Any],
+) -> Report:
+    """A formula that forgets a weight is right while that weight is all ones."""
+    model = cast(Inputs, source.model)
+    frozen = [model.name_of(t) for t in tensors_in(inputs) if isinstance(t, nn.Parameter)]
+    weights = dict(model.named_parameters()) | {name: getattr(model, name) for name in frozen}
+    # Other tensors may be masks, and a reference module has weights of its own.
+    fixed = {name: t for name, t in model.named_buffers(recurse=False) if name not in weights}
+    if isinstance(fn, nn.Module) and reference is not None:
+        fixed |= dict(fn.named_parameters(prefix="fn"))
+    untried = [name for name, tensor in fixed.items() if is_fresh(tensor)]
+    if any(map(is_fresh, weights.values())):
+        moved = None
+        with source.sandbox():
+            names = move_fresh_(weights)
+            with suppress(Exception):  # fn may insist on the values that it was given.
+                moved = _hear(source, fn, reference, Scenario(""), [])
+        if moved is not None and moved.verdict is Verdict.MISMATCH:
+            note = f"Found with {listing(names)} moved off all ones or all zeros."
+            return replace(moved, notes=(note, *moved.notes))
+        if moved is None or not moved.ok:
+            untried += names
+    if not untried:
+        return passed
+    sentence = (
+        f"Other values of {listing(untried)} than all ones or all zeros, which hide a forgotten "
+        "factor or term."
+    )
+    return replace(passed, unchecked=(*passed.unchecked, sentence))
 
 
 def _source(
@@ -118,10 +170,18 @@ def _callable(name: str, function: Any) -> Function:
     return result
 
 
-def _checked_outputs(source: RouteSource, fn: Function, reference: Function | None) -> list[Tensor]:
-    model: Any = source.model
-    with source.sandbox():
-        outputs, expected = (outputs_of(f(*model.fresh()[0])) for f in (fn, reference or fn))
+def _checked_outputs(
+    source: RouteSource, fn: Function, reference: Function | None
+) -> tuple[list[Tensor], list[str]]:
+    """Those of fn, and a note on each that is not the reference's."""
+
+    def run(function: Function) -> list[Tensor]:
+        with source.sandbox():
+            # A result may be one of the weights, whose values the sandbox takes back.
+            return [t.clone() for t in outputs_of(function(*cast(Inputs, source.model).fresh()[0]))]
+
+    outputs = run(fn)
+    expected = outputs if reference is None else run(reference)
     if not any(output.requires_grad for output in outputs):
         raise ValueError(
             "fn returns no tensor that requires grad, so it has no backward pass to check. Call an "
@@ -133,7 +193,17 @@ def _checked_outputs(source: RouteSource, fn: Function, reference: Function | No
             f"fn returns outputs of shapes {shapes[0]}, but reference returns {shapes[1]}. "
             "Make them return the same outputs."
         )
-    return outputs
+    notes = []
+    for number, (ours, theirs) in enumerate(zip(outputs, expected, strict=True)):
+        unit = max(unit_roundoff(t.dtype) for t in (ours, theirs, *source.params.values()))
+        finite = [tensor.detach().to_dense().nan_to_num(0, 0, 0) for tensor in (ours, theirs)]
+        gap = ratio(distance(*finite), max(map(distance, finite)))
+        if gap > max(1e-4, 16 * unit):
+            notes.append(
+                f"Output {number} of fn differs from the reference's, by {gap:.1e} of its size. "
+                "The verdict is on the gradients alone."
+            )
+    return outputs, notes
 
 
 def _hear(
@@ -153,9 +223,27 @@ def _hear(
     name = "the reference" if reference else "a contiguous copy of the gradient"
     pair = Pair((a, b), (name, _BACKWARD), may_vanish=True)
     report = examine(pair, (), faults, causes=reference is not None)
+    report = replace(report, causes=tuple(_at_backward(c, source, fn) for c in report.causes))
     if reference is not None or report.verdict is not Verdict.MISMATCH or faults:
         return report
     return replace(report, causes=(worded(Finding("backward", "fn", ("layout matters",))),))
+
+
+def _at_backward(cause: Cause, source: RouteSource, fn: Function) -> Cause:
+    """The line that calls a Function is the check's own, so the place to look is its backward."""
+    places = _backwards(source, fn) if cause.code == "backward" else {}
+    for name, where in places.items():
+        if cause.where.startswith((f"{name}.backward", f"{name}Backward")):
+            return replace(cause, where=where, remedy=cause.remedy.removesuffix(TEST_IT_ALONE))
+    return replace(cause, remedy=cause.remedy.removesuffix(TEST_IT_ALONE))
+
+
+def _backwards(source: RouteSource, fn: Function) -> dict[str, str]:
+    """Where the backward of each Function that fn uses is written, by the Function's name."""
+    with source.sandbox():
+        outputs = outputs_of(fn(*cast(Inputs, source.model).fresh()[0]))
+        functions = filter(None, map(custom_function, nodes_of(*outputs)))
+        return {function.__name__: definition_of(function).where for function in functions}
 
 
 def _with_private_gradients(fn: Function) -> Function:
@@ -209,7 +297,8 @@ def _judged(
         ("ill_conditioned", "loses digits", lost),
     ):
         if names:
-            findings.append(Finding(code, listing(names), (claim,), {"names": names}))
+            where = " or ".join(_backwards(source, fn).values()) or listing(names)
+            findings.append(Finding(code, where, (claim,), {"names": names}))
     evidence = "float64 finite differences in four directions an input, with an error estimate."
     if differences.kernels:
         evidence = (

@@ -8,12 +8,21 @@ from typing import Any
 
 from torch import nn
 
-from funcgrad.checks.examine import Allow, examine, pair_of, route_sources, switched_off
+from funcgrad.checks.examine import (
+    Allow,
+    allowed_codes,
+    examine,
+    pair_of,
+    route_sources,
+    switched_off,
+)
 from funcgrad.inputs.arguments import LossFn, Names, require_function
-from funcgrad.report.data import Report
+from funcgrad.report.data import Report, Verdict
+from funcgrad.report.tables import listing
 from funcgrad.runs.measure import Grads
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import first_run
+from funcgrad.sources.fresh_weights import is_fresh, move_fresh_
 from funcgrad.sources.loops import whole_batch
 from funcgrad.sources.ports.matching import matched
 from funcgrad.sources.ports.port import Convert, Port
@@ -35,8 +44,9 @@ def compare_models(
 
     `convert` takes A's state dict and returns B's. B runs with those weights, and its gradients go
     back through the same function, so the report has A's names. Without it, parameters are matched
-    by name, then by equal values. `loss_fn` may be a pair, one for each model. Both models keep
-    their own weights.
+    by name, then by equal values. `loss_fn` may be a pair, one for each model. Weights of all ones
+    or all zeros hide bugs, so they are also tried with other values. Both models keep their own
+    weights.
 
     >>> import torch
     >>> a, b = nn.Linear(3, 2), nn.Conv1d(3, 2, 1)
@@ -50,6 +60,7 @@ def compare_models(
     for name, model in models.items():
         if not isinstance(model, nn.Module):
             raise TypeError(f"{name} is a {type(model).__name__}. Pass a torch.nn.Module.")
+    allow = allowed_codes(allow)
     routes = [whole_batch(function) for function in _both(loss_fn)]
     (a,) = route_sources(model_a, routes[:1], batch, params)
     (b,) = route_sources(model_b, routes[1:], batch, None)
@@ -64,7 +75,22 @@ def compare_models(
     b = replace(b, params=a.params, route=port.route(routes[1]), origin=model_a)
     with b.sandbox():
         left_out = port.survey()
-    report = examine(pair_of(a, b, names=("model A", "model B")), allow)
+    pair = pair_of(a, b, names=("model A", "model B"))
+    report = examine(pair, allow)
+    # Two norms that are swapped give the same values while they are fresh, and other gradients.
+    may_be_hidden = report.ok or all(cause.code == "backward" for cause in report.causes)
+    if may_be_hidden and any(map(is_fresh, a.params.values())):
+        with b.sandbox():
+            names = move_fresh_(a.params)
+            moved = examine(pair, allow)
+        if moved.verdict is Verdict.MISMATCH:
+            note = f"Found with {listing(names)} moved off all ones or all zeros."
+            report = replace(moved, notes=(note, *moved.notes))
+        elif not moved.ok:
+            left_out.append(
+                f"Other values of {listing(names)} than all ones or all zeros, with which the "
+                f"verdict was {moved.verdict}."
+            )
     return replace(report, unchecked=(*report.unchecked, *left_out))
 
 

@@ -82,7 +82,7 @@ class Definition:
         if code is None:
             return self.name
         name = code.co_name if self.is_custom_op else f"{self.name}.{code.co_name}"
-        return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno} in {name}"
+        return f"{name} at {os.path.basename(code.co_filename)}:{code.co_firstlineno}"
 
 
 def definition_of(function: Any) -> Definition:

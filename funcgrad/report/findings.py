@@ -28,6 +28,7 @@ _SAFE_RANGE = (
     "Keep that op's input in its safe range, with a clamp, an epsilon or a wider dtype. A branch "
     "that torch.where or a mask discards still takes part in backward."
 )
+TEST_IT_ALONE = " funcgrad.check_backward tests it alone."
 _CONTIGUOUS = "Call .contiguous() on grad_output."
 
 # A claim's sentence, then its remedy if it has one. The last remedy of a finding is the one shown.
@@ -209,7 +210,7 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "wrong derivative": (
         "in {route}, {function}.backward is not the derivative of its forward.",
         "Check its formula, and that it reads all of grad_output and returns a gradient for every "
-        "input. funcgrad.check_backward tests it alone.",
+        "input." + TEST_IT_ALONE,
     ),
     "wrong second derivative": (
         "{route} differentiates {function}.backward, whose value is right and whose own derivative "
@@ -298,6 +299,12 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "infinity": ("in {route}, {infinity} makes an infinity.", _SAFE_RANGE),
     "nan": ("in {route}, {nan} makes a NaN.", _SAFE_RANGE),
     "then nan": ("Then {nan} makes a NaN.",),
+    "arrives nonfinite": (
+        "in {route}, a NaN or an infinity comes from outside PyTorch's ops, as in the batch's "
+        "targets or a result of NumPy.",
+        "Clean that sample, or leave it out.",
+    ),
+    "in samples": ("That is in {samples}, counting from 0.",),
     "not a derivative": (
         "the gradient for {names:list} is not the derivative of the forward pass.",
         "Check the formula for that input.",

@@ -35,6 +35,9 @@ class Inputs(nn.Module):
         else:
             self.register_buffer(name, _copy(tensor))
 
+    def name_of(self, given: Tensor) -> str:
+        return self._names[id(given)]
+
     def fresh(self) -> tuple[list[Any], dict[str, Tensor]]:
         """Arguments that the function may write to, and the tensors among them by name."""
         copies = {name: _copy(getattr(self, name)) for name in self._names.values()}

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.inputs.batch import map_leaves, strided_like, tensors_in
+from funcgrad.pytorch.autograd import backward_calls
 from funcgrad.pytorch.function_calls import Definition
-from funcgrad.pytorch.private import backward_calls, unobserved
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.replay.journal import Journal
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.session import Session

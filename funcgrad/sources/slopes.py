@@ -40,6 +40,8 @@ def check_call(call: KeptCall) -> tuple[InputResult, ...]:
     # On a kink or a tie the derivative is a convention. Nearby it is not.
     nearby = call.with_args({i: _nearby(call.args[i], i) for i in call.positions})
     centre = nearby.run({}, 0.0, _cotangent)
+    if not _repeats(nearby, centre):
+        return tuple(InputResult(call.name_of(i)) for i in call.positions)
     return tuple(_Input(nearby, centre, i).result() for i in call.positions)
 
 
@@ -67,6 +69,12 @@ def _is_close(a: Result, b: Result, tolerance: float) -> bool:
     ]
     both = [*pairs, *((a.grads[i], grad) for i, grad in b.grads.items())]
     return all(distance(x, y) <= tolerance * distance(y) for x, y in both)
+
+
+def _repeats(call: KeptCall, centre: Result) -> bool:
+    """Not if it draws from a generator that is out of reach. A GPU's order of sums may vary."""
+    again = call.run({}, 0.0)
+    return _is_close(centre, again, 4 * centre.unit)
 
 
 def _is_finite(result: Result) -> bool:

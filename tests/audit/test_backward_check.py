@@ -81,8 +81,8 @@ def strict_tanh(dtype):
 def test_a_small_error_is_found_in_every_dtype(dtype, kind):
     forward = {"torch": torch.tanh, "numpy": numpy_tanh, "strict": strict_tanh(dtype)}[kind]
     error = 0.01 if dtype.itemsize == 2 else 0.002
-    if kind != "torch" and dtype == torch.bfloat16:
-        error = 0.1 if kind == "strict" else 0.02
+    if kind == "strict" and dtype == torch.bfloat16:  # Its outputs have two or three digits.
+        error = 0.1
     for factor, expected in ((1, "passed"), (1 + error, "failed")):
         apply = function(forward, lambda g, x, c=factor: c * g * (1 - x.tanh() ** 2))
         assert status(outcome_of(lambda f=apply: f(leaf(64, 64, dtype=dtype)))) == expected
@@ -106,8 +106,7 @@ def test_a_weight_of_all_ones_hides_nothing(is_trained):
     assert status(outcome_of(lambda: right(leaf(), weight))) == "passed"
     (finding,) = outcome_of(lambda: wrong(leaf(), weight)).findings
     assert finding.claims == ("backward is wrong", "weights were moved")
-    assert finding.where.startswith("test_backward_check.py:")
-    assert finding.where.endswith(" in Custom.backward")
+    assert finding.where.startswith("Custom.backward at test_backward_check.py:")
     assert torch.equal(weight, torch.ones(16))
 
 
@@ -288,6 +287,14 @@ def test_no_collective_is_run_again(hooked, tmp_path):
         dist.destroy_process_group()
     assert (outcome.is_skipped, len(started), len(ended)) == (True, 1 if hooked else 2, 1)
     assert "communicates" in detail(outcome)
+
+
+def test_a_forward_that_does_not_repeat_is_not_judged():
+    def noisy(x):
+        return x.sum() * np.random.default_rng().uniform(1, 2)
+
+    outcome = outcome_of(lambda: function(noisy, lambda g, x: g.expand(x.shape))(leaf()))
+    assert (outcome.is_skipped, outcome.findings) == (True, ())
 
 
 def test_state_is_left_alone_and_a_correct_function_costs_three_runs():

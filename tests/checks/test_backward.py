@@ -224,3 +224,49 @@ def test_nonfinite():
 def test_bad_input(fn, arguments, reference, words):
     with pytest.raises((TypeError, ValueError), match=words):
         funcgrad.check_backward(fn, arguments, reference=reference)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x)
+        return x * w
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.clone(), (g * ctx.saved_tensors[0]).sum(0)
+
+
+@pytest.mark.parametrize("reference", [torch.mul, None])
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_weight_of_all_ones_hides_nothing(reference, is_trained):
+    arguments = inputs()[0], torch.nn.Parameter(torch.ones(5), is_trained)
+    with unchanged(torch.nn.Identity(), *arguments):
+        report = funcgrad.check_backward(Scaled, arguments, reference=reference)
+    (cause,) = report.causes
+    assert "'inputs[1]' moved off all ones" in report.notes[0]
+    line = Scaled.backward.__code__.co_firstlineno
+    assert cause.where == f"Scaled.backward at test_backward.py:{line}"
+    assert "check_backward" not in cause.remedy
+
+
+def test_a_modules_own_weights_are_moved_and_put_back():
+    norm = torch.nn.RMSNorm(5)
+    norm.forward = lambda x: Scaled.apply(x, norm.weight)
+    arguments = inputs()[:1]
+    with unchanged(norm):
+        assert funcgrad.check_backward(norm, arguments).verdict == "mismatch"
+
+
+def test_ones_that_may_be_a_mask_are_listed_as_unchecked():
+    report = funcgrad.check_backward(Scaled, (inputs()[0], torch.ones(5)))
+    assert report.ok
+    assert "'inputs[1]'" in report.unchecked[0]
+
+
+def test_a_forward_that_differs_from_the_reference_is_noted():
+    report = funcgrad.check_backward(lambda x, w: gate(x, w) + 0.5, inputs(), reference=gate)
+    assert report.ok
+    assert "Output 0 of fn differs" in report.notes[-1]
+    dropped = funcgrad.check_backward(F.dropout, inputs()[:1], reference=F.dropout)
+    assert "differs" not in " ".join(dropped.notes)

@@ -137,3 +137,17 @@ def test_bad_conversions(convert, error, words):
     a, b = nn.Linear(4, 2), nn.Sequential(nn.Linear(4, 2))
     with unchanged(a), unchanged(b), pytest.raises(error, match=words):
         funcgrad.compare_models(a, b, loss, torch.ones(6, 4), convert=convert)
+
+
+def test_fresh_norms_hide_neither_a_swap_nor_a_wrong_formula():
+    def swapped(state):
+        return {**state, "1.weight": state["4.weight"], "4.weight": state["1.weight"]}
+
+    a, b, x = mlp(), mlp(), torch.randn(6, 4)
+    with unchanged(a), unchanged(b):
+        report = funcgrad.compare_models(a, b, loss, x, convert=swapped)
+    assert report.causes[0].code == "forward"
+    assert "moved off all ones" in report.notes[0]
+    norm = b[1]
+    norm.forward = lambda h: (nn.functional.layer_norm(h, (4,)) + norm.bias) * norm.weight
+    assert funcgrad.compare_models(mlp(), b, loss, x).verdict == "mismatch"

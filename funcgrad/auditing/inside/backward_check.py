@@ -19,16 +19,12 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import custom_function, running_node
 from funcgrad.pytorch.function_calls import Definition, definition_of, function_calls
-from funcgrad.pytorch.private import (
-    custom_function,
-    is_faking,
-    running_node,
-    transform_level,
-    unobserved,
-)
+from funcgrad.pytorch.modes import is_faking, unobserved
 from funcgrad.pytorch.registry import TorchVersionError
 from funcgrad.pytorch.source import describe_error
+from funcgrad.pytorch.transforms import transform_level
 from funcgrad.replay.mode import Op, Proceed
 from funcgrad.runs.backward import FunctionResult, Reason
 from funcgrad.sources.fresh_weights import is_fresh, moved
@@ -45,10 +41,10 @@ _MAX_FIRST, _MAX_FURTHER, _MAX_TOTAL = 2**25, 2**17, 2**26
 _KNOWN: dict[Reason, str] = {
     "compiled": r"torch\..*Compiled",
     "wrapper": r".*Checkpoint\w*$|torch\..*Hook|deepspeed\.runtime\.|fairscale\.nn\.",
-    # Some of these communicate past PyTorch's dispatcher, where nothing could stop them.
-    "communicates": r"torch\.(distributed|nn\.parallel)\.|horovod\.|deep_ep\.|mpi4torch\."
-    r"|.*\.(pipeline_parallel|tensor_parallel\.mappings|fused_a2a)\.",
     "pytorch": r"torch\.",
+    # Some of these communicate past PyTorch's dispatcher, where nothing could stop them.
+    "communicates": r"horovod\.|deep_ep\.|mpi4torch\."
+    r"|.*\.(pipeline_parallel|tensor_parallel\.mappings|fused_a2a)\.",
 }
 
 
@@ -170,7 +166,7 @@ def _defined(grads: tuple[Tensor | None, ...]) -> list[int]:
 def _signature(arg: Any) -> Hashable:
     if isinstance(arg, Tensor):
         return None if arg.is_nested else arg.shape, arg.dtype, arg.requires_grad
-    return arg if isinstance(arg, (bool, int, float, str)) else type(arg)
+    return arg if isinstance(arg, (bool, int, float, str)) else type(arg).__qualname__
 
 
 def _obstacle(args: tuple[Any, ...], tensors: list[Tensor]) -> Reason | None:

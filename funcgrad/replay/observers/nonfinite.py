@@ -1,11 +1,12 @@
-"""Follows a NaN or an infinity in a gradient back to the op that made it."""
+"""Follows a NaN or an infinity in a gradient back to the op and the sample that made it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,8 +16,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.source import module_calls
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.mode import Op, Proceed
+from funcgrad.replay.observers.sample_rows import SampleRows, Samples
+
+_BATCH = "the batch"
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,12 @@ class Origin:
     deliberate: bool = False
     given: str = ""
     """What held it before the run began, if no op made it."""
+    samples: Samples | None = None
+    """Those in which it appeared, if that can be told and it is not all of them."""
+
+    @property
+    def is_unknown(self) -> bool:
+        return not (self.infinity or self.nan or self.given)
 
 
 def _nonfinite(tree: Any) -> list[Tensor]:
@@ -39,22 +50,43 @@ def _nonfinite(tree: Any) -> list[Tensor]:
 def nonfinite(context: RunContext) -> Iterator[list[Origin]]:
     """Masks hold infinities on purpose, so only what reaches a gradient is blamed."""
     origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
-    for name, value in {**context.model.state_dict(), "": context.inputs}.items():
-        for tensor in _nonfinite(value):
-            origins[tensor.untyped_storage()] = Origin(given=repr(name) if name else "the batch")
+    rows = SampleRows(context.inputs)
     grads: list[Origin] = []
 
-    def origin_of(op: Op, parents: list[Origin], had_nan: bool, has_nan: bool) -> Origin:
+    def note_batch(tensors: Any) -> None:
+        for tensor in _nonfinite(tensors):
+            origin = origins.get(tensor.untyped_storage(), Origin())
+            if origin.is_unknown:
+                origin = Origin(given=_BATCH)
+            samples = rows.samples_in(tensor, ~tensor.isfinite())
+            origins[tensor.untyped_storage()] = replace(origin, samples=samples)
+
+    for name, value in context.model.state_dict().items():
+        for tensor in _nonfinite(value):
+            origins[tensor.untyped_storage()] = Origin(given=repr(name))
+    note_batch(context.inputs)
+
+    def inherited(parent: Origin, tensor: Tensor) -> Origin:
+        """Targets bypass the model, so their sample shows when they meet its output."""
+        if parent.samples is None and (parent.is_unknown or parent.given == _BATCH):
+            return replace(parent, samples=rows.samples_in(tensor, ~tensor.isfinite()))
+        return parent
+
+    def origin_of(op: Op, parents: list[Origin], had_nan: bool, tensor: Tensor) -> Origin:
         parent = min(parents, key=lambda origin: origin.deliberate, default=None)
-        if parent is not None and (had_nan or not has_nan):
-            return parent
+        has_nan = bool(tensor.isnan().any())
+        if parent is not None and (had_nan or not has_nan or not parent.infinity):
+            return inherited(parent, tensor)
         site = context.locator.site(op.name)
+        samples = rows.samples_in(tensor, tensor.isnan() if has_nan else tensor.isinf())
         if not has_nan:
             asked = any(isinstance(a, float) and math.isinf(a) for a in op.args)
-            return Origin(infinity=site, deliberate=asked)
-        if parent is not None and not parent.infinity:
-            return parent
-        return Origin(parent.infinity if parent else "", site, bool(parent and parent.deliberate))
+            return Origin(infinity=site, deliberate=asked, samples=samples)
+        if parent is None:
+            return Origin(nan=site, samples=samples)
+        if samples is None and not parent.deliberate:
+            samples = parent.samples
+        return replace(parent, nan=site, samples=samples)
 
     def hook(op: Op, proceed: Proceed) -> Any:
         if op.is_view or "empty" in op.name:
@@ -67,8 +99,9 @@ def nonfinite(context: RunContext) -> Iterator[list[Origin]]:
             grads.extend(parents)
         result = proceed(op)
         context.locator.mark()
+        rows.follow(op, result)
         for tensor in _nonfinite(op.written if result is None else result):
-            origin = origin_of(op, parents, bool(with_nan), bool(tensor.isnan().any()))
+            origin = origin_of(op, parents, bool(with_nan), tensor)
             origins[tensor.untyped_storage()] = origin
         return result
 
@@ -78,6 +111,8 @@ def nonfinite(context: RunContext) -> Iterator[list[Origin]]:
             grads.extend(origins.get(grad.untyped_storage(), Origin()) for grad in found)
 
     context.mode.add(hook)
-    with register_optimizer_step_pre_hook(note):
+    around = partial(rows.around_module, note=note_batch)
+    with register_optimizer_step_pre_hook(note), module_calls(around):
         yield grads
     note()
+    grads[:] = [replace(origin, samples=rows.settled(origin.samples)) for origin in grads]
