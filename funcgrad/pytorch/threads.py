@@ -44,7 +44,8 @@ def following_threads(*modes: AnyMode, in_turn: bool = False) -> Iterator[None]:
 
     def start(original: Callable[..., None], thread: threading.Thread) -> None:
         followed = _to_follow(modes)
-        if not followed or _is_pools_own():
+        is_background = thread.daemon and not threading.current_thread().daemon
+        if not followed or is_background or _is_pools_own():
             return original(thread)
         work = _Work(thread.run, followed)
         vars(thread)["run"] = work

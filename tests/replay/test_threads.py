@@ -80,6 +80,15 @@ def test_only_a_modules_threads_are_followed(spread):
     assert Calls()(ask) == [[], []]
 
 
+def test_a_background_thread_is_not_followed():
+    seen = []
+    logger = threading.Thread(target=lambda: seen.append(dispatch_modes()), daemon=True)
+    with Mode() as mode, following_threads(mode):
+        Calls()(logger.start)
+        logger.join()
+    assert seen == [[]]
+
+
 def test_threads_that_take_turns_may_wait_for_each_other(spread):
     barrier, order = threading.Barrier(2, timeout=5), []
 
