@@ -1,13 +1,15 @@
 """No process outlives its start.
 
-A process group is not enough: torchrun puts each rank in a session of its own. So every Python
-process signs in with a locked file. The lock ends with the process, which tells a live process
-from a number that the system has given to another.
+On Linux a command's keeper (isolation/keeper.py) sees to that. This file serves what has no keeper
+above it: a callable's children, ranks that srun has started, and macOS. Every Python process signs
+in with a locked file. The lock ends with the process, which tells a live process from a number that
+the system has given to another. Other programs are known by the variable that they inherit.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import signal
 import socket
 import sys
@@ -18,7 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from funcgrad.auditing.error import ScriptError
-from funcgrad.auditing.folder import Start, process_name
+from funcgrad.auditing.folder import VARIABLE, Start, process_name
 
 with suppress(ImportError):  # On Windows, where `require_posix` refuses an audit.
     import fcntl
@@ -67,6 +69,7 @@ def sign_in(start: Start) -> None:
 
 def end_processes(start: Start) -> None:
     """Kill this machine's processes of a start with their groups, and wait until they are gone."""
+    end_marked(str(start.path))
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         living = _living(start)
@@ -75,6 +78,28 @@ def end_processes(start: Start) -> None:
         for pid in living:
             _kill(pid, spared_group=os.getpgrp())
         time.sleep(POLL)
+
+
+def end_marked(folder: str) -> None:
+    """Kill each process that was started for a start in this folder, or for the folder's own."""
+    mark = re.compile(re.escape(os.fsencode(f"{VARIABLE}={folder}")) + rb"[/\0]")
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        marked = [pid for pid, variables in process_files("environ") if mark.search(variables)]
+        if not marked:
+            return
+        for pid in marked:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(POLL)
+
+
+def process_files(name: str) -> Iterator[tuple[int, bytes]]:
+    """That file of each process in /proc, where there is one."""
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if content := (folder / name).read_bytes():
+                yield int(folder.name), content
 
 
 def kill_group(group: int) -> None:

@@ -1,12 +1,19 @@
-"""The audit stops the script in time, and leaves no process and no file behind."""
+"""An audit leaves no process and no file behind, and a callable's surroundings as they were."""
 
+import contextlib
+import copy
+import logging
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
+import types
+from concurrent.futures import ThreadPoolExecutor
+from os import truncate
 from pathlib import Path
 
 import pytest
@@ -15,7 +22,9 @@ import torch
 from torch.utils.data import DataLoader
 
 import funcgrad
-from tests.audit.loops import audit, classify, codes, cross_entropy, network, points, unchecked
+from funcgrad.auditing.isolation import machine
+from funcgrad.auditing.isolation.linux import landlock_version
+from tests.audit.loops import audit, classify, codes, cross_entropy, network, points
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -31,6 +40,30 @@ else:
 print("still here")
 time.sleep(60)
 """
+WORKERS = """
+import funcgrad, torch
+from torch.utils.data import DataLoader
+data = torch.randn(32, 4)
+kept = DataLoader(data, 8, num_workers=1, persistent_workers=True)
+def train(loader=None):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    served = DataLoader(data, 8, num_workers=1, multiprocessing_context="forkserver")
+    for x in loader or served:
+        optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
+if __name__ == "__main__":
+    for function in (train, lambda: train(kept)):
+        assert funcgrad.audit(function).ok
+        function()
+"""
+SAVES_FIRST = """
+import torch
+from safetensors.torch import load_file, save_file
+for save, load in ((torch.save, torch.load), (save_file, load_file)):
+    save({"x": torch.ones(2)}, "last")
+    assert load("last")["x"].sum() == 2
+import plain
+"""
 
 
 def files():
@@ -39,12 +72,17 @@ def files():
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
+@pytest.fixture(autouse=True)
+def _pids(project):
+    Path("pids").touch()
+
+
 def is_cache(path):
-    return any(part.startswith(("__pycache__", "torchinductor")) for part in path.parts)
+    return any(part.startswith(("torchinductor", "pymp-")) for part in path.parts)
 
 
 def pids():
-    return Path("pids").read_text().split() if Path("pids").exists() else []
+    return Path("pids").read_text().split()
 
 
 def living():
@@ -61,16 +99,13 @@ def eventually(condition):
         time.sleep(0.05)
 
 
-def saving(save, clears_first=False):
+def saving(save):
+    save({})
     model = network()
     optimizer = torch.optim.SGD(model.parameters())
-    for step, (x, y) in enumerate(DataLoader(points(), 4), 1):
+    for x, y in DataLoader(points(), 4):
         cross_entropy(model, x, y).backward()
         optimizer.step()
-        with open("pids", "a") as log:
-            log.write(f"{step} ")
-        if clears_first:
-            optimizer.zero_grad()
         save(model.state_dict())
         optimizer.zero_grad()
 
@@ -90,41 +125,165 @@ def in_a_new_folder(state):
     torch.save(state, "runs/1/model")
 
 
+def and_loading(state):
+    torch.save(state, "last")
+    assert torch.load("last", mmap=True).keys() == state.keys()
+    safetensors.torch.save_file(state, "last")
+    assert safetensors.torch.load_file("last").keys() == state.keys()
+
+
+def from_threads(state):
+    thread = threading.Thread(target=Path("last").write_text, args=("",))
+    thread.start()
+    thread.join()
+    assert POOL.submit(Path("last").read_text).result() == ""
+    POOL.submit(in_place, state)
+
+
+def elsewhere(state):
+    os.makedirs("runs", exist_ok=True)
+    os.chdir("runs")
+    torch.save(state, "last")
+
+
+def by_other_programs(state):
+    if landlock_version():
+        os.system("(echo new > last) 2> /dev/null")
+        subprocess.run(["rm", "last"], capture_output=True)
+    subprocess.run([sys.executable, "-c", "open('last', 'w')"], check=True)
+
+
+POOL = ThreadPoolExecutor(1)
 SAVES = {
-    "torch": lambda state: torch.save(state, "last"),
-    "safetensors": lambda state: safetensors.torch.save_file(state, "last"),
-    "pickle": lambda state: Path("last").write_bytes(pickle.dumps(state)),
+    "torch and safetensors": and_loading,
     "renaming": by_renaming,
     "in place": in_place,
     "new folder": in_a_new_folder,
     "removing": lambda state: Path("last").unlink(missing_ok=True),
-    "another program": lambda state: os.system("echo new > last"),
+    "a name imported earlier": lambda state: truncate("last", 0),
+    "threads": from_threads,
+    "another working folder": elsewhere,
+    "other programs": by_other_programs,
+    "a log": lambda state: logging.getLogger(__name__).addHandler(logging.FileHandler("last")),
 }
 
 
 @pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
-def test_it_stops_a_script_that_is_about_to_save(save):
+def test_what_a_callable_saves_is_private(save):
     Path("last").write_text("a month of training")
-    before, written = files(), Path("last").stat().st_mtime_ns
-    report = audit(saving, save)
-    assert report.ok
-    assert "cleared after the step: the script was about to" in unchecked(report)
-    assert (files(), Path("last").stat().st_mtime_ns) == (before, written)
+    before, here, written = files(), Path.cwd(), Path("last").stat().st_mtime_ns
+    assert audit(saving, save).ok
+    assert (Path.cwd(), files(), Path("last").stat().st_mtime_ns) == (here, before, written)
+    assert not logging.getLogger(__name__).handlers
+    POOL.submit(Path("last").write_text, "the pool serves the user again").result()
+    assert Path("last").read_text() == "the pool serves the user again"
 
 
-def test_it_goes_no_further_than_it_must():
-    report = audit(saving, SAVES["torch"], clears_first=True)
-    assert "cleared" not in unchecked(report)
-    assert set(pids()) == {"1"}
-    assert not Path("last").exists()
+def test_another_thread_keeps_its_files_its_folder_and_its_output(capsys):
+    asked, answered = queue.Queue(), queue.Queue()
+
+    def work():
+        for name in iter(asked.get, None):
+            Path(name).write_text(os.environ.get("FUNCGRAD_AUDIT", ""))
+            print(name)
+            answered.put(name)
+
+    def train():
+        elsewhere({})
+        asked.put("notes")
+        answered.get(timeout=30)
+        classify()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        assert audit(train).ok
+    finally:
+        asked.put(None)
+        thread.join()
+    assert Path("notes").read_text() == ""
+    assert "notes" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("how", ["torch", "renaming", "new folder"])
-def test_what_earlier_steps_save_is_undone(how):
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only Python processes are found")
+@pytest.mark.filterwarnings("ignore:subprocess .* is still running")
+def test_a_callables_programs_end_with_it():
+    def train():
+        with open("pids", "a") as log:
+            print(subprocess.Popen(["sleep", "60"]).pid, file=log)
+        classify()
+
+    assert funcgrad.audit(train, writable="pids").ok
+    assert pids()
+    assert not living()
+
+
+def test_a_model_that_no_walk_finds_comes_back_unchanged():
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    cross_entropy(model, *next(iter(DataLoader(points(), 4)))).backward()
+    optimizer.step()
+    registry = queue.Queue()
+    registry.put((model, optimizer, scheduler))
+
+    def state():
+        grads = [p.grad for p in model.parameters()]
+        return copy.deepcopy([model.state_dict(), grads, optimizer.state_dict()["state"]])
+
+    def train():
+        model, optimizer, scheduler = registry.queue[0]
+        optimizer.param_groups[0]["lr"] = 0.5
+        model[0].weight.data.mul_(2)
+        model.eval()
+        optimizer = torch.optim.SGD(model.parameters()) if own_optimizer else optimizer
+        for x, y in DataLoader(points(), 4):
+            optimizer.zero_grad()
+            cross_entropy(model, x, y).backward()
+            optimizer.step()
+            scheduler.step()
+
+    before = state()
+    for own_optimizer in (True, False):  # noqa: B007
+        with contextlib.suppress(funcgrad.ScriptError):
+            audit(train, step=2)
+        torch.testing.assert_close(state(), before, rtol=0, atol=0)
+        assert (model.training, optimizer.param_groups[0]["lr"], scheduler.last_epoch) == (
+            True,
+            1e-3,
+            0,
+        )
+
+
+@pytest.mark.slow
+def test_multiprocessing_works_afterwards():
+    Path("workers.py").write_text(WORKERS)
+    root = {"PYTHONPATH": str(Path(funcgrad.__file__).parent.parent)}
+    subprocess.run([sys.executable, "workers.py"], env=os.environ | root, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_view", [True, False])
+def test_a_script_that_saves_is_audited(has_view, monkeypatch):
+    if not has_view:
+        monkeypatch.setattr(machine, "best_tier", machine.tier_without_view)
     Path("last").write_text("a month of training")
+    Path("saves.py").write_text(SAVES_FIRST)
     before = files()
-    assert audit(saving, SAVES[how], step=3).ok
+    assert funcgrad.audit(["python", "saves.py"]).ok
     assert files() == before
+
+
+@pytest.mark.parametrize(("writable", "error"), [(3, TypeError), (["missing"], ValueError)])
+def test_bad_writable_paths(writable, error):
+    with pytest.raises(error, match="writable"):
+        funcgrad.audit(classify, writable=writable)
+
+
+def test_windows_is_told_what_the_audit_needs(monkeypatch):
+    monkeypatch.setattr("funcgrad.auditing.processes.os", types.SimpleNamespace(name="nt"))
+    with pytest.raises(funcgrad.ScriptError, match="needs Linux or macOS"):
+        funcgrad.audit(classify)
 
 
 def test_a_callable_leaves_its_callers_objects_alone(capfd):
@@ -154,7 +313,7 @@ def test_a_timeout():
     Path("hangs.py").write_text(HANGS)
     before = files()
     with pytest.raises(funcgrad.ScriptError, match=r"(?s)timeout of 3 s.*still here"):
-        funcgrad.audit(["python", "hangs.py"], timeout=3)
+        funcgrad.audit(["python", "hangs.py"], timeout=3, writable=["pids"])
     assert (len(pids()), living(), files()) == (3, [], before)
     with pytest.raises(funcgrad.ScriptError, match=r"timeout of 0\.1 s"):
         funcgrad.audit(lambda: time.sleep(60), timeout=0.1)
@@ -171,19 +330,8 @@ def test_an_interrupt(number):
 
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        funcgrad.audit(["python", "hangs.py"])
+        funcgrad.audit(["python", "hangs.py"], writable=["pids"])
     assert (living(), files()) == ([], before)
-
-
-@pytest.mark.slow
-def test_the_processes_end_when_the_audit_is_killed():
-    Path("hangs.py").write_text(HANGS)
-    root = {"PYTHONPATH": str(Path(funcgrad.__file__).parent.parent)}
-    command = [sys.executable, "-m", "funcgrad", "audit", "--", "python", "hangs.py"]
-    with subprocess.Popen(command, env=os.environ | root) as process:
-        eventually(lambda: len(pids()) == 3)
-        process.kill()
-    eventually(lambda: not living())
 
 
 @pytest.mark.slow
@@ -194,11 +342,11 @@ def test_one_rank_crashes():
     before = files()
     command = "torchrun --standalone --nproc-per-node 2 noted.py --bug crash"
     with pytest.raises(funcgrad.ScriptError, match=r"(?s)rank 1.*only this rank"):
-        funcgrad.audit(command.split())
+        funcgrad.audit(command.split(), writable=["pids"])
     assert (len(pids()), living(), files()) == (2, [], before)
 
 
-def test_an_earlier_runs_files_and_links_are_put_back(tmp_path):
+def test_an_earlier_runs_files_and_links_stay(tmp_path):
     log, link = tmp_path / "metrics.csv", tmp_path / "latest"
     log.write_text("earlier")
     link.symlink_to("step7")

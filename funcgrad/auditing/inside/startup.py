@@ -8,6 +8,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -15,8 +16,20 @@ from typing import Any
 
 import funcgrad
 from funcgrad.auditing.folder import VARIABLE, Start, process_name
-from funcgrad.auditing.journal import Journal
+from funcgrad.auditing.isolation.changes import noting_training
+from funcgrad.auditing.isolation.diversion import LIBRARIES
+from funcgrad.auditing.isolation.joining import for_life, join
 from funcgrad.auditing.processes import sign_in
+
+_RANKS = (
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+)
+"""As torchrun, mpirun and srun name it. The innermost launcher comes first."""
 
 
 def start() -> None:
@@ -24,8 +37,7 @@ def start() -> None:
         return
     folder = Start(Path(os.environ[VARIABLE]))
     sign_in(folder)
-    journal = Journal(folder)
-    journal.open()
+    private, diversion = join(folder)
     random.seed(_seeds().getrandbits(32))
 
     def attach() -> None:
@@ -33,6 +45,7 @@ def start() -> None:
 
         folder.file("torch", process_name()).touch()
         sys.modules["torch"].manual_seed(_seeds().getrandbits(32))
+        for_life.enter_context(noting_training(private))
         probe = Probe(folder)
         probe.attach()
         atexit.register(probe.script_ended)
@@ -46,13 +59,19 @@ def start() -> None:
     look_up = funcgrad.__getattr__
     vars(funcgrad)["__getattr__"] = after_torch
     sys.meta_path[:0] = _AfterImport("torch", attach), _AfterImport("numpy.random", _seed_numpy)
+    if diversion is not None:
+        sys.meta_path[:0] = [
+            _AfterImport(name, partial(diversion.cover, name)) for name in LIBRARIES
+        ]
 
 
 def _seeds() -> random.Random:
     """For a script that sets no seed: the same in each start, and still others on each rank."""
     processes = sys.modules.get("multiprocessing.process")
     name = "MainProcess" if processes is None else processes.current_process().name
-    return random.Random(f"{os.environ.get('RANK')} {name}")
+    rank = next((os.environ[variable] for variable in _RANKS if variable in os.environ), None)
+    local_rank = os.environ.get("LOCAL_RANK") if "RANK" not in os.environ else None
+    return random.Random(" ".join(filter(None, [str(rank), local_rank, name])))
 
 
 def _seed_numpy() -> None:

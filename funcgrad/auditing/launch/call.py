@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,13 +18,18 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.optim import Optimizer
 
-from funcgrad.auditing.folder import Start, receive
+from funcgrad.auditing.folder import Start, process_name, receive
 from funcgrad.auditing.inside.probe import Probe, wait_for_the_end
-from funcgrad.auditing.journal import Journal
+from funcgrad.auditing.isolation.caches import library_caches
+from funcgrad.auditing.isolation.caller import Threads, isolated
+from funcgrad.auditing.isolation.changes import note_training, noting_training
+from funcgrad.auditing.isolation.machine import Machine, tier_without_view, way_out
+from funcgrad.auditing.isolation.private import LAUNCHER
 from funcgrad.auditing.launch.waiting import failure, has_all_ranks, late, no_step, wait
-from funcgrad.auditing.launch.workspace import clean_up, environment, handling, uninterrupted
-from funcgrad.auditing.processes import leased, sign_in
+from funcgrad.auditing.launch.workspace import environment, handling, uninterrupted
+from funcgrad.auditing.processes import end_processes, leased, sign_in
 from funcgrad.pytorch.private import leaving_no_mode, load_compiler
+from funcgrad.state.older import Older
 from funcgrad.state.preserve import preserved
 from funcgrad.state.reach import Reach, reach
 from funcgrad.state.stand_ins import stand_ins
@@ -51,13 +56,17 @@ class Call:
         output, error, overdue = io.StringIO(), None, threading.Event()
         found = reach(nn.Module(), self.train)
         load_compiler()
+        threads = Threads()
+        older = Older(found, threads.is_own)
         gc.freeze()  # Collections then only look at what the callable has made.
         try:
             with (
                 leased(start),
                 preserved(found),
                 stand_ins(found),
-                _hidden(output),
+                _hidden(output, threads),
+                self._isolated(start, found, threads),
+                older.kept(),
                 leaving_no_mode(),
                 _probed(start, found) as probe,
                 _interrupted_when_over(start, timeout, overdue),
@@ -70,7 +79,7 @@ class Call:
             error = raised
         finally:
             with uninterrupted():
-                clean_up(start)
+                end_processes(start)
                 gc.collect()  # A DataLoader's workers end with its iterator.
                 gc.unfreeze()
         if has_all_ranks(start):
@@ -84,7 +93,19 @@ class Call:
         else:
             start.file("torch", "caller").touch()
             what = no_step(start, step)
-        raise failure(str(self), what, output.getvalue()) from error
+        advice = way_out(start, str(error))
+        raise failure(str(self), what, output.getvalue(), advice) from error
+
+    @contextmanager
+    def _isolated(self, start: Start, found: Reach, threads: Threads) -> Iterator[None]:
+        # The libraries of this process remember what they have put in their caches.
+        writable = [*map(str, self.writable), *library_caches().values()]
+        private = Machine.of(start).prepare(start, tier_without_view(), writable)
+        if any(isinstance(helper, Optimizer) for helper in found.helpers):
+            note_training(private)
+        variables = environment(start) | {LAUNCHER: process_name()}
+        with isolated(private, variables, threads), noting_training(private):
+            yield
 
 
 @contextmanager
@@ -97,11 +118,8 @@ def _probed(start: Start, found: Reach) -> Iterator[Probe]:
         sign_in(start)  # A rank that the callable has forked.
         wait_for_the_end()
 
-    journal, before = Journal(start), dict(os.environ)
     probe = Probe(start, stop)
     try:
-        os.environ.update(environment(start))  # For the ranks that it spawns.
-        journal.open()
         probe.attach()
         for module in found.modules:
             probe.module_made(module)
@@ -111,11 +129,7 @@ def _probed(start: Start, found: Reach) -> Iterator[Probe]:
         yield probe
     finally:
         with uninterrupted():
-            journal.close()
             probe.detach()
-            for name in os.environ.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update(before)
 
 
 @contextmanager
@@ -148,21 +162,24 @@ def _interrupted_when_over(
 
 
 class _Diverted(io.TextIOBase):
-    """A logger that the callable sets up keeps this stream, which then writes to the real one."""
+    """Other threads write on to the real stream, and so does a logger that keeps this one."""
 
-    def __init__(self, target: Any) -> None:
-        self.target = target
+    def __init__(self, real: Any, output: io.StringIO, threads: Threads) -> None:
+        self._real, self._output, self._threads = real, output, threads
 
     def write(self, text: str) -> int:
-        return int(self.target.write(text))
+        return int((self._output if self._threads.is_own() else self._real).write(text))
+
+    def flush(self) -> None:
+        with suppress(ValueError, AttributeError):  # It is closed, or there is none.
+            self._real.flush()
 
 
 @contextmanager
-def _hidden(output: io.StringIO) -> Iterator[None]:
+def _hidden(output: io.StringIO, threads: Threads) -> Iterator[None]:
     with ExitStack() as stack:
         for redirect, real in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
-            stream: Any = _Diverted(output)
-            stack.callback(setattr, stream, "target", real)
+            stream: Any = _Diverted(real, output, threads)
             stack.enter_context(redirect(stream))
         stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("default")

@@ -5,20 +5,26 @@ from __future__ import annotations
 import os
 import shlex
 import signal
-import subprocess
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from funcgrad.auditing.error import ScriptError
 from funcgrad.auditing.folder import Start, process_name, receive
+from funcgrad.auditing.isolation import machine as isolation
+from funcgrad.auditing.isolation.keeper import Order
+from funcgrad.auditing.isolation.machine import Machine
+from funcgrad.auditing.isolation.private import Private, remove
 from funcgrad.auditing.launch.waiting import failure, has_all_ranks, late, no_step, wait
-from funcgrad.auditing.launch.workspace import clean_up, environment, uninterrupted
-from funcgrad.auditing.processes import POLL, kill_group, leased
+from funcgrad.auditing.launch.workspace import environment, uninterrupted
+from funcgrad.auditing.processes import end_processes, leased
 
 _TAIL = 1 << 16
+_UNPROTECTED = (
+    "This system gives neither a private view of the files nor Landlock. What the script writes "
+    "from Python is kept private, but native writers and other programs are not stopped."
+)
 
 
 @dataclass(frozen=True)
@@ -28,51 +34,71 @@ class Command:
 
     @property
     def cautions(self) -> Sequence[str]:
-        return ()
+        return [_UNPROTECTED] if isolation.best_tier() == "python" else []
 
     def __str__(self) -> str:
         return f"`{shlex.join(self.words)}`"
 
     def run(self, start: Start, step: int, timeout: float | None) -> None:
         """Returns once every rank has written its step, and all processes are gone."""
-        with leased(start), self.started(start) as process:
-            in_time = wait(start, lambda: process.poll() is not None, timeout)
-            status = process.poll()
+        given = set(start.path.iterdir())
+        try:
+            self.run_once(start, step, timeout)
+        except ScriptError:
+            is_views = Private.of(start).tier == "view" and isolation.met_foreign_file(
+                _output(start)
+            )
+            if not (is_views and isolation.tier_without_view() == "landlock"):
+                raise
+            Machine.of(start).avoids_view = True
+            for path in set(start.path.iterdir()) - given:
+                remove(str(path))
+            self.run_once(start, step, timeout)
+
+    def run_once(self, start: Start, step: int, timeout: float | None) -> None:
+        with leased(start), self.started(start) as status:
+            in_time = wait(start, lambda: status() is not None, timeout)
+            code = status()
         if has_all_ranks(start):
             return
         if start.files("failed"):
             what = receive(start.files("failed")[0])
         elif not in_time:
             what = late(step, timeout)
-        elif status:
-            what = ending(status)
+        elif code:
+            what = ending(code)
         else:
             what = no_step(start, step)
-        raise failure(str(self), what, _output(start))
+        output = _output(start)
+        raise failure(str(self), what, output, isolation.way_out(start, output))
 
     @contextmanager
-    def started(self, start: Start) -> Iterator[subprocess.Popen[bytes]]:
+    def started(self, start: Start) -> Iterator[Callable[[], int | None]]:
+        """Yields a function that gives the command's exit status, or None while it runs."""
+        machine = Machine.of(start)
+        tier = isolation.tier_without_view() if machine.avoids_view else isolation.best_tier()
+        private = machine.prepare(start, tier, list(map(str, self.writable)))
+        variables = os.environ | environment(start) | machine.environment(private)
+        outcome = start.file("outcome", process_name())
+        order = Order(self.words, variables, private, start, os.getpid(), outcome)
         with start.file("output", process_name()).open("wb") as output:
-            try:
-                process = subprocess.Popen(
-                    self.words,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    env=os.environ | environment(start),
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise ScriptError(f"{self} could not be started: {error.strerror}.") from None
+            keeper = machine.launch(order, output)
+
+        def status() -> int | None:
+            if keeper.poll() is None:
+                return None
+            result: int | OSError = receive(outcome) if outcome.exists() else keeper.returncode
+            if isinstance(result, OSError):
+                raise ScriptError(f"{self} could not be started: {result.strerror or result}.")
+            return result
+
         try:
-            yield process
+            yield status
         finally:
             with uninterrupted():
-                kill_group(process.pid)
-                process.wait()
-                if not has_all_ranks(start):
-                    time.sleep(10 * POLL)  # A rank that was just started has yet to sign in.
-                clean_up(start)
+                keeper.terminate()
+                keeper.wait()
+                end_processes(start)
 
 
 def ending(status: int) -> str:

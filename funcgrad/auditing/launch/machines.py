@@ -18,6 +18,7 @@ from typing import TypeVar
 
 from funcgrad.auditing.error import ScriptError
 from funcgrad.auditing.folder import Start, process_name, receive, send
+from funcgrad.auditing.isolation.machine import private_folders
 from funcgrad.auditing.launch.command import Command, ending
 from funcgrad.auditing.launch.waiting import has_all_ranks
 from funcgrad.auditing.launch.workspace import PACKAGE, furnish, uninterrupted
@@ -36,9 +37,10 @@ def on_shared_folder(shared: Path, commands: Sequence[Command], lead: Callable[[
     try:
         folder.mkdir(mode=0o700)
     except FileExistsError:
-        outcome: T = _follow(folder, commands)
+        with private_folders(folder, owns_workspace=False):
+            outcome: T = _follow(folder, commands)
         return outcome
-    with _leading(folder):
+    with _leading(folder), private_folders(folder, owns_workspace=False):
         try:
             outcome = lead(folder)
         except BaseException as error:
@@ -62,7 +64,7 @@ class Leading:
     def run(self, start: Start, step: int, timeout: float | None) -> None:
         send(start.file("command", "index"), self.index)
         try:
-            self.command.run(start, step, timeout)
+            self.command.run_once(start, step, timeout)
         finally:
             _wait_until_gone(start.path, "busy.*")  # Their ranks must free the port first.
 
@@ -121,10 +123,10 @@ def _follow(folder: Path, commands: Sequence[Command]) -> T:  # type: ignore[typ
 
 
 def _join(start: Start, command: Command, ticks: Iterator[None]) -> None:
-    with _present(start.file("busy", process_name())), command.started(start) as process:
+    with _present(start.file("busy", process_name())), command.started(start) as status:
         while start.lease.exists():
-            if process.poll() is not None and start.lease.exists() and not has_all_ranks(start):
-                what = ending(process.returncode) if process.returncode else "ended early"
+            if status() is not None and start.lease.exists() and not has_all_ranks(start):
+                what = ending(code) if (code := status()) else "ended early"
                 send(start.file("failed", process_name()), f"{what} on {process_name()}")
             next(ticks)
 

@@ -54,15 +54,16 @@ def no_step(start: Start, step: int) -> str:
     )
 
 
-def failure(name: str, what: str, output: str) -> ScriptError:
+def failure(name: str, what: str, output: str, way_out: str = "") -> ScriptError:
     # A progress bar rewrites its line.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.split("\n")]
     lines = [line for line in lines if line.strip()]
     if not lines:
-        return ScriptError(f"{name} {what}. It printed nothing.")
+        return ScriptError(f"{name} {what}. It printed nothing. {way_out}".rstrip())
     # A launcher's own account of a rank's crash is long, and comes after the rank's.
     starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]
     first = max(len(lines) - _LINES, 0)
     if len(starts) > 1:
         first = max(min(first, starts[-1] - _LINES), 0)
-    return ScriptError(f"{name} {what}. The end of its output:\n\n" + "\n".join(lines[first:]))
+    parts = [f"{name} {what}. The end of its output:", "\n".join(lines[first:]), way_out]
+    return ScriptError("\n\n".join(filter(None, parts)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-import socket
 import tempfile
 import threading
 from collections.abc import Collection, Iterator
@@ -15,8 +14,7 @@ from typing import Any
 
 import funcgrad
 from funcgrad.auditing.folder import VARIABLE, Start
-from funcgrad.auditing.journal import undo
-from funcgrad.auditing.processes import end_processes
+from funcgrad.auditing.isolation.machine import private_folders
 
 PACKAGE = Path(funcgrad.__file__).parent
 
@@ -27,7 +25,8 @@ def temporary_workspace() -> Iterator[Path]:
         folder = Path(name).resolve()
         furnish(folder)
         (folder / "boot" / "funcgrad").symlink_to(PACKAGE)
-        yield folder
+        with private_folders(folder, owns_workspace=True):
+            yield folder
 
 
 def furnish(folder: Path) -> None:
@@ -61,11 +60,6 @@ def environment(start: Start) -> dict[str, str]:
         # The order of a set of strings often decides a vocabulary.
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
     }
-
-
-def clean_up(start: Start) -> None:
-    end_processes(start)
-    undo(start, socket.gethostname())
 
 
 @contextmanager

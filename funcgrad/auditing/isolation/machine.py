@@ -1,0 +1,152 @@
+"""What isolation needs on one machine for the length of an audit, as the launchers see it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+from funcgrad.auditing.folder import Start, process_name, receive, send
+from funcgrad.auditing.isolation import changes, linux
+from funcgrad.auditing.isolation.caches import library_caches, link_entries
+from funcgrad.auditing.isolation.keeper import Order, command_for, start_sweeper
+from funcgrad.auditing.isolation.private import LAUNCHER, Private, Tier, remove
+from funcgrad.auditing.isolation.union import Union
+
+_LONGEST_TMPDIR = 55  # A socket's path has 104 bytes on macOS, and multiprocessing adds 32.
+_REFUSAL = re.compile(
+    "Permission denied|Read-only file system|Operation not permitted|Value too large for defined"
+    "|cannot be opened|nable to (open|create)|readonly database|Device or resource busy"
+)
+_PATH = re.compile(r"""['"‘]([^'"’\n]+)['"’]|(\S*/[^\s:,]+)|([^\s:]+): Permission""")  # noqa: RUF001
+_machines: dict[Path, Machine] = {}
+
+
+@dataclass
+class Machine:
+    folder: str
+    temporary: str
+    lifeline: IO[bytes] | None
+    """The folders are swept away once no process has this open."""
+    avoids_view: bool = False
+
+    @staticmethod
+    def of(start: Start) -> Machine:
+        return _machines[start.path.parent]
+
+    def prepare(self, start: Start, tier: Tier, writable: Sequence[str]) -> Private:
+        """Give the start the same files as each start before it."""
+        caches = tuple(library_caches().values())
+        allowed = (str(start.path.parent), *writable)
+        private = Private(tier, self.folder, f"{self.temporary}/t", allowed, caches)
+        changes.reset(private)
+        if tier != "view":
+            link_entries(tempfile.gettempdir(), private.temporary, deep=False)
+            union = Union(private)
+            changes.restore(start, union.remove, union.new_place)
+        send(start.file("private", process_name()), private)
+        return private
+
+    def environment(self, private: Private) -> dict[str, str]:
+        """Without a view, compilers and downloaders need folders that they may really write."""
+        variables = {LAUNCHER: process_name()}
+        if private.tier == "view":
+            return variables
+        for name, real in library_caches().items():
+            variables[name] = f"{self.folder}/caches/{name}"
+            if not os.path.exists(variables[name]):
+                link_entries(real, variables[name], deep=True)
+        return variables | {"TMPDIR": private.temporary}
+
+    def launch(self, order: Order, output: IO[bytes]) -> subprocess.Popen[bytes]:
+        """The keeper. It ends after all of the command's processes, which SIGTERM brings about."""
+        path = Path(self.folder, "order")
+        send(path, order)
+        order.outcome.unlink(missing_ok=True)
+        # As its standard input, the lifeline stays with the keeper and does not reach the command.
+        return subprocess.Popen(
+            command_for("keep", str(path)),
+            stdin=self.lifeline or subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+@contextmanager
+def private_folders(workspace: Path, owns_workspace: bool) -> Iterator[None]:
+    """They are on this machine's own disk, and are removed even if the audit is killed."""
+    is_short = len(tempfile.gettempdir()) <= _LONGEST_TMPDIR or not os.access("/tmp", os.W_OK)
+    with ExitStack() as stack:
+        folders = []
+        for parent in (None, None if is_short else "/tmp"):
+            folders.append(os.path.realpath(tempfile.mkdtemp(prefix="fg-", dir=parent)))
+            stack.callback(remove, folders[-1])
+        sweeper = start_sweeper(workspace, folders + [str(workspace)] * owns_workspace)
+        stack.enter_context(sweeper)
+        stack.callback(sweeper.kill)
+        _machines[workspace] = Machine(folders[0], folders[1], sweeper.stdin)
+        stack.callback(_machines.pop, workspace)
+        yield
+
+
+def best_tier() -> Tier:
+    if _has_view(os.getcwd(), tempfile.gettempdir()):
+        return "view"
+    return tier_without_view()
+
+
+def tier_without_view() -> Tier:
+    return "landlock" if linux.landlock_version() else "python"
+
+
+@cache
+def _has_view(here: str, temporary: str) -> bool:
+    """Only a trial can tell: it depends on the kernel, its settings and both folders."""
+    with tempfile.TemporaryDirectory(prefix="funcgrad-audit-") as name:
+        start = Start(Path(name).resolve())
+        private = Private("view", f"{start.path}/private", f"{start.path}/t", (f"{start.path}/t",))
+        changes.reset(private)
+        outcome = Path(private.temporary, "outcome")
+        order = Order(
+            [sys.executable, "-V"], dict(os.environ), private, start, os.getpid(), outcome
+        )
+        with open(os.devnull, "wb") as output:
+            Machine(private.folder, private.temporary, None).launch(order, output).wait()
+        works = outcome.exists() and receive(outcome) == 0
+        remove(private.folder)
+    return works
+
+
+def met_foreign_file(output: str) -> bool:
+    """An ordinary user's view cannot change a file of another group or owner, and says this."""
+    return os.strerror(errno.EOVERFLOW) in output
+
+
+def way_out(start: Start, output: str) -> str:
+    """What to add to a script's failure if isolation may have caused it."""
+    lines = output.splitlines()[::-1]
+    refusals = [line for line in lines if _REFUSAL.search(line)]
+    if refusals:
+        names = ["".join(groups) for groups in _PATH.findall(refusals[0])]
+        path = os.path.abspath(names[-1]) if names else None
+        what = f"It seems that the script was refused a write to {path or 'one of your files'}."
+    else:
+        missing = " ".join(line for line in lines if "No such file" in line)
+        unseen = [file.path for file in changes.written(start) if file.path.name in missing]
+        if not unseen or Private.of(start).tier == "view":
+            return ""
+        path = str(unseen[0])
+        what = f"The script's {path} was kept private, where only Python finds it."
+    while path and not os.path.exists(path):
+        path = os.path.dirname(path)
+    return f"{what} To let it really write there, add --writable {path or 'PATH'}"

@@ -1,0 +1,89 @@
+"""Where the writes of a start go on one machine, as the launcher tells the script's processes."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from funcgrad.auditing.folder import Start, process_name, receive
+
+LAUNCHER = "FUNCGRAD_LAUNCHER"
+"""The environment variable that names the process which has launched this one's start."""
+
+Tier = Literal["view", "landlock", "python"]
+"""A private view of all files; Python's writes diverted and the rest refused; only diverted."""
+
+
+@dataclass(frozen=True)
+class Private:
+    tier: Tier
+    folder: str
+    """It serves one start after the other, and keeps only their caches."""
+    temporary: str
+    """The script's TMPDIR where it has no view. The path is short, for it will hold sockets."""
+    writable: tuple[str, ...] = ()
+    """What is really written: the audit's own folder, and what the user has named."""
+    caches: tuple[str, ...] = ()
+
+    @property
+    def layers(self) -> str:
+        """The view's upper folders, each under the quoted path that it covers."""
+        return f"{self.folder}/layers"
+
+    @property
+    def diverted(self) -> str:
+        """What Python has written without a view, under its absolute path."""
+        return f"{self.folder}/diverted"
+
+    @property
+    def hidden(self) -> str:
+        """An empty file for each real path that Python has removed without a view."""
+        return f"{self.folder}/hidden"
+
+    @property
+    def signals(self) -> str:
+        """Empty files by which the script's processes tell the launcher how far they came."""
+        return f"{self.folder}/signals"
+
+    @property
+    def mounts(self) -> str:
+        return f"{self.folder}/mounts"
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        return self.folder, self.temporary, *self.writable
+
+    @staticmethod
+    def of(start: Start) -> Private:
+        """For the launcher, and for any process of the script."""
+        own = start.file("private", process_name())
+        private: Private = receive(
+            own if own.exists() else start.file("private", os.environ[LAUNCHER])
+        )
+        return private
+
+
+def is_under(path: str, folders: Iterable[str]) -> bool:
+    """Whether the path is one of the folders, or lies in one."""
+    return f"{path}/".startswith(tuple(f"{folder.rstrip('/')}/" for folder in folders))
+
+
+def is_folder(path: str) -> bool:
+    """And no link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def remove(path: str) -> None:
+    """Whatever is there, without following a link. `shutil.rmtree` stops at a read-only folder."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
+            return
+        os.chmod(path, 0o700)
+        for name in os.listdir(path):
+            remove(f"{path}/{name}")
+        os.rmdir(path)

@@ -1,0 +1,267 @@
+"""In each tier, a script sees its own writes, and neither the user nor the next start does."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import funcgrad
+from funcgrad.auditing.isolation import machine
+from funcgrad.auditing.isolation.changes import freeze, written
+from funcgrad.auditing.launch.command import Command
+from tests.audit.tiers import PRELUDE, contents, starts
+
+ROOT = Path(funcgrad.__file__).parent.parent
+OLD = "a month of training"
+FILES = [
+    *("project/out/last.pt", "project/out/step-9/model.pt", "project/config.json"),
+    *(
+        "project/.cache/last.pt",
+        "project/helper.py",
+        "elsewhere/last.pt",
+        "home/.cache/run/last.pt",
+    ),
+    "home/.cache/huggingface/hub/model",
+]
+LISTING = """
+for top in (".", "../elsewhere", "../home"):
+    for path in sorted(Path(top).rglob("*")):
+        if "__pycache__" not in path.parts:
+            data = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+            print(path, path.suffix != ".db" and data, path.is_file() and path.stat().st_mode)
+"""
+CHANGES = """
+Path("config.json").open("a").write(" more")
+with open("out/last.pt", "r+") as file: file.write("A")
+Path("../elsewhere/last.pt").resolve().write_text("by its absolute path")
+Path("linked/new.pt").write_text("through a link")
+Path("hard").write_text("through a hard link"); os.remove("hard"); os.remove("../elsewhere/twin")
+os.link("config.json", "second"); os.remove("second")
+os.truncate(".cache/last.pt", 3); os.chmod(".cache/last.pt", 0o600); os.utime("helper.py", (5, 5))
+assert os.stat("helper.py").st_mtime == 5
+os.remove(os.path.expanduser("~/.cache/run/last.pt"))
+os.rename("out/step-9", "out/best"); os.makedirs("out/step-9/empty")
+shutil.copytree("out", "backup"); shutil.rmtree("out"); os.symlink("backup", "out")
+Path("out/new.tmp").write_text("renamed"); os.replace("out/new.tmp", "out/last.pt")
+os.makedirs("runs/1"); os.chdir("runs/1"); Path("../log").write_text(Path.cwd().name)
+os.chdir("../..")
+sqlite3.connect("runs/runs.db").execute("create table runs(id)")
+Path("made.py").write_text("x = 3")
+import importlib; importlib.invalidate_caches(); import made, helper
+with tempfile.NamedTemporaryFile(dir="runs") as file: assert os.path.exists(file.name)
+with tempfile.TemporaryDirectory(dir=".") as name: Path(name, "x").touch()
+for attempt in (
+    lambda: os.mkdir("backup"), lambda: os.rmdir("backup"), lambda: open("none/x", "w"),
+    lambda: os.remove("backup"), lambda: open("config.json", "x"), lambda: open("backup", "w"),
+    lambda: os.rename("runs", "backup"), lambda: os.remove("../home/.cache/run/last.pt"),
+    lambda: os.listdir("config.json"), lambda: open("config.json/x", "w"),
+):
+    try: attempt()
+    except OSError as error: print(error.errno, error.filename)
+"""
+
+
+def available():
+    best, other = machine.best_tier(), machine.tier_without_view()
+    return {best, other, "python"}
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    root = tmp_path / "user: a, b"  # These characters divide an overlay's options.
+    for name in FILES:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("" if name.endswith(".py") else OLD)
+    (root / "project/linked").symlink_to("../elsewhere")
+    (root / "elsewhere/twin").write_text(OLD)
+    os.link(root / "elsewhere/twin", root / "project/hard")
+    (tmp_path / "t").mkdir()
+    monkeypatch.chdir(root / "project")
+    monkeypatch.setenv("HOME", str(root / "home"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "t"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "t"))
+    for name in ("XDG_CACHE_HOME", "HF_HOME", "PYTHONDONTWRITEBYTECODE", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    return root
+
+
+@pytest.fixture(params=["view", "landlock", "python"])
+def tier(request, folders, monkeypatch):
+    if request.param not in available():
+        pytest.skip(f"this system has no {request.param}")
+    monkeypatch.setattr(machine, "best_tier", lambda: request.param)
+    return request.param
+
+
+@pytest.fixture
+def audit(tier, folders):
+    """It also checks that nothing was changed, and that nothing is left."""
+    before = contents(folders)
+    with starts() as session:
+        yield session
+    assert contents(folders) == before
+    assert not list((folders.parent / "t").iterdir())
+
+
+def really(code, folders):
+    """The output of the code on a copy of the files, with no isolation."""
+    copy = shutil.copytree(folders, folders.parent / "copy", symlinks=True)
+    variables = os.environ | {"HOME": str(copy / "home")}
+    command = [sys.executable, "-c", PRELUDE + code]
+    return subprocess.check_output(command, cwd=copy / "project", env=variables, text=True)
+
+
+def test_a_script_sees_what_it_would_without_isolation_and_so_does_the_next_start(audit, folders):
+    expected = really(LISTING + CHANGES + LISTING, folders)
+    assert audit.run(LISTING + CHANGES + LISTING) == expected
+    assert audit.run(LISTING + CHANGES + LISTING) == expected
+
+
+def test_other_programs_change_nothing(audit, tier):
+    if tier == "python":
+        pytest.skip("they are not stopped, as the report says")
+    shell = "echo new > ../elsewhere/last.pt; mv out gone; rm -rf out ~/.cache; echo new > new"
+    output = audit.run(f"os.system({shell!r}); print(sorted(os.listdir()))").splitlines()[-1]
+    assert ("'gone'" in output) == ("'new'" in output) == (tier == "view")
+
+
+def test_a_write_past_the_replaced_functions_is_refused_with_the_way_out(audit, tier):
+    code = "import io; io.FileIO('out/last.pt', 'w').close()"
+    if tier == "view":
+        assert audit.run(code) == ""
+        return
+    with pytest.raises(funcgrad.ScriptError, match=r"add --writable /.*/project/out/last\.pt$"):
+        audit.run(code)
+
+
+def test_writable_paths_are_really_written(tier, folders):
+    with starts() as session:
+        code = "os.system('touch out/new'); os.remove('config.json'); os.remove('out/last.pt')"
+        session.run(code, writable=[folders / "project/out"])
+    assert sorted(os.listdir("out")) == ["new", "step-9"]
+    assert Path("config.json").read_text() == OLD
+
+
+def test_only_the_last_tier_has_a_caution(tier):
+    cautions = " ".join(Command(["python"]).cautions)
+    assert ("native writers and other programs are not stopped" in cautions) == (tier == "python")
+
+
+def test_caches_are_filled_once_and_checkpoints_in_them_are_not_kept(audit):
+    code = """
+hub = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"), "hub")
+other = Path.home() / ".cache/run"
+print((hub / "model").read_text(), (other / "last.pt").read_text())
+print((hub / "new").exists(), (other / "download").exists(), Path(".cache/new").exists())
+subprocess.run(["touch", hub / "new"], check=True)
+for path in (other / "download", other / "last.pt", Path(".cache/new")): path.write_text("new")
+"""
+    assert audit.run(code) == f"{OLD} {OLD}\nFalse False False\n"
+    assert audit.run(code) == f"{OLD} {OLD}\nTrue True False\n"
+
+
+def test_devices_shared_memory_and_sockets_work(audit, tmp_path, monkeypatch):
+    with socket.socket(socket.AF_UNIX) as server:
+        address = tmp_path / "s"
+        if len(str(address)) > 100:
+            pytest.skip("the temporary folder's path is too long for a socket")
+        server.bind(str(address))
+        server.listen()
+        code = f"""
+import multiprocessing, socket
+with socket.socket(socket.AF_UNIX) as client: client.connect({str(address)!r})
+with open("/dev/null", "w") as null, multiprocessing.get_context("fork").Manager() as manager:
+    print(multiprocessing.Value("i", 3).value, manager.list([4])[0], null.write("hello"))
+"""
+        assert audit.run(code) == "3 4 5\n"
+
+
+def test_a_later_start_begins_with_the_files_of_a_moment(audit, folders):
+    freezing = """
+from funcgrad.auditing.folder import VARIABLE, Start
+from funcgrad.auditing.isolation.changes import freeze
+Path(tempfile.gettempdir(), "saved").write_text("in the temporary folder")
+freeze(Start(Path(os.environ[VARIABLE])), "checkpoint")
+shutil.rmtree("backup"); Path("config.json").write_text("later"); Path("later").touch()
+"""
+    before = audit.run(LISTING)
+    at_the_moment = audit.run(CHANGES + "print('-----')" + LISTING + freezing).partition("-----\n")[
+        2
+    ]
+    assert audit.run(LISTING) == before != at_the_moment
+    for _ in range(2):
+        assert audit.run(LISTING + "os.remove('config.json')", base="checkpoint") == at_the_moment
+    code = "print(Path(tempfile.gettempdir(), 'saved').read_text())"
+    assert audit.run(code, base="checkpoint") == "in the temporary folder\n"
+
+
+def test_the_launcher_learns_what_a_start_has_written(audit):
+    audit.run("import helper; Path('out/new.pt').write_text('12345'); os.remove('config.json')")
+    assert [(file.path, file.size) for file in written(audit.last)] == [
+        (Path.cwd() / "out/new.pt", 5)
+    ]
+    freeze(audit.last, "end")
+    code = "print(os.path.exists('out/new.pt'), os.path.exists('config.json'))"
+    assert audit.run(code, base="end") == "True False\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere only Python processes are found")
+def test_nothing_outlives_a_killed_audit(tier, folders, tmp_path):
+    before, pids = contents(folders), tmp_path / "pids"
+    pids.touch()
+    script = f"""
+Path("config.json").write_text("")
+shell = "sleep 60 > /dev/null & echo $!"
+orphan = subprocess.check_output(["sh", "-c", shell], env={{}}, start_new_session=True, stderr=-3)
+Path({str(pids)!r}).write_text(f"{{os.getpid()}} {{os.getppid()}} {{orphan.decode()}}")
+time.sleep(60)
+"""
+    code = f"""
+from funcgrad.auditing.isolation import machine
+from tests.audit.tiers import starts
+machine.best_tier = lambda: {tier!r}
+with starts() as session: session.run({script!r}, writable=[{str(pids)!r}])
+"""
+    variables = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, "-c", code], env=variables) as process:
+        eventually(lambda: pids.read_text().endswith("\n"))
+        process.send_signal(signal.SIGKILL)
+    eventually(lambda: not list((tmp_path / "t").iterdir()))
+    eventually(lambda: not any(map(is_running, pids.read_text().split())))
+    assert contents(folders) == before
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_ranks_of_srun_and_mpirun_get_their_own_seeds(folders, monkeypatch):
+    for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"):
+        monkeypatch.delenv(name, raising=False)
+    code = """
+for name in ("SLURM_PROCID", "PMI_RANK", "OMPI_COMM_WORLD_RANK"):
+    for rank in "01":
+        variables = os.environ | {"SLURM_PROCID": "0", name: rank}
+        draw = "import random; print(random.random())"
+        subprocess.run([sys.executable, "-c", draw], env=variables)
+"""
+    with starts() as session:
+        draws = session.run(code).split()
+    assert draws == draws[:2] * 3
+    assert draws[0] != draws[1]

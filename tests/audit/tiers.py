@@ -1,0 +1,56 @@
+"""Starts of small scripts in each tier of isolation. No torch is imported, so they are quick."""
+
+import sys
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from funcgrad.auditing.error import ScriptError
+from funcgrad.auditing.folder import Start
+from funcgrad.auditing.isolation.changes import start_from
+from funcgrad.auditing.launch.command import Command
+from funcgrad.auditing.launch.workspace import temporary_workspace
+
+PRELUDE = """
+import os, pathlib, shutil, sqlite3, subprocess, sys, tempfile, time
+from pathlib import Path
+"""
+
+
+class Starts:
+    def __init__(self, folder):
+        self._folder, self._numbers = folder, count(1)
+
+    def new(self):
+        self.last = Start(self._folder / f"start-{next(self._numbers)}")
+        self.last.path.mkdir()
+        return self.last
+
+    def run(self, code, writable=(), base=None, timeout=60):
+        """The script's output, if it ended well. Such a script reaches no optimizer step."""
+        start = self.new()
+        if base is not None:
+            start_from(start, base)
+        command = Command([sys.executable, "-c", PRELUDE + code], list(map(Path, writable)))
+        try:
+            command.run(start, 1, timeout)
+        except ScriptError as error:
+            if "` ended without" not in str(error):
+                raise
+        return "".join(path.read_text() for path in start.files("output"))
+
+
+@contextmanager
+def starts():
+    with temporary_workspace() as folder:
+        yield Starts(folder)
+
+
+def contents(*folders):
+    """All that can be told of the files, but for when they were read."""
+    found = {}
+    for path in (path for folder in folders for path in (folder, *folder.rglob("*"))):
+        status = path.lstat()
+        data = path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
+        found[path] = data, status.st_mode, status.st_mtime_ns, status.st_nlink
+    return found
