@@ -21,7 +21,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from multiprocessing import forkserver, resource_tracker, util
+from multiprocessing import forkserver, resource_sharer, resource_tracker, util
 from typing import Any
 
 from funcgrad.auditing.isolation.caches import library_caches
@@ -147,12 +147,12 @@ class _Children:
 
     @contextmanager
     def followed(self) -> Iterator[None]:
-        arounds = [
+        arounds: list[tuple[Function, Function]] = [
             (os.fork, self._fork),
             (os.system, self._system),
             (tempfile.gettempdir, lambda original: self._private.temporary),
             (util.spawnv_passfds, self._spawn),
-            (util.get_temp_dir, self._for_later),
+            (util.get_temp_dir, lambda original: self._private.temporary),
             (resource_tracker.ensure_running, self._for_later),
             (forkserver.ensure_running, lambda original: self._server.ensure_running()),
             (forkserver.connect_to_new_process, self._connect),
@@ -160,6 +160,7 @@ class _Children:
         with (
             replaced([(function, partial(self._if_own, around)) for function, around in arounds]),
             wrapped(subprocess.Popen, "__init__", partial(self._if_own, self._popen)),
+            wrapped(resource_sharer.DupFd, "__init__", partial(self._if_own, self._for_later)),
         ):
             try:
                 yield
@@ -171,9 +172,10 @@ class _Children:
             return around(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    def _for_later(self, original: Function) -> Any:
+    def _for_later(self, original: Function, /, *args: Any) -> Any:
+        """It starts a helper that the caller's process goes on using."""
         with self._threads.marked(os.getpid() != self._caller):
-            return original()
+            return original(*args)
 
     def _connect(self, original: Function, descriptors: Any) -> Any:
         return self._server.connect_to_new_process(descriptors)
@@ -229,8 +231,6 @@ class _Children:
         alive = vars(self._server).get("_forkserver_alive_fd")
         if alive is not None:
             os.close(alive)
-            with suppress(OSError), undiverted():
-                os.unlink(vars(self._server)["_forkserver_address"])
             with suppress(OSError):
                 os.waitpid(vars(self._server)["_forkserver_pid"], 0)
 

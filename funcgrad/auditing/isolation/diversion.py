@@ -92,7 +92,7 @@ class Diversion(ExitStack):
 
     def cover(self, *libraries: str) -> None:
         """Give the functions of these `LIBRARIES`, which are imported, the private places."""
-        functions = [
+        functions: list[tuple[Any, ...]] = [
             (getattr(sys.modules[library], name, None), *where)
             for library in libraries
             for name, *where in _NATIVE[library]
@@ -155,7 +155,7 @@ class Diversion(ExitStack):
     def _native(
         self, position: int, keyword: str, mode: str, original: Function, /, *args: Any, **kw: Any
     ) -> Any:
-        name = args[position] if args[position:] else kw.get(keyword)
+        name: Any = args[position] if args[position:] else kw.get(keyword)
         if not (self.is_on and is_name(name)) or name == ":memory:":
             return original(*args, **kw)
         with undiverted():

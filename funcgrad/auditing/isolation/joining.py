@@ -8,6 +8,7 @@ import shutil
 import socket
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from multiprocessing import util
 from typing import Any
 
 from funcgrad.auditing.folder import Start, process_name, send
@@ -36,6 +37,8 @@ def join(start: Start) -> tuple[Private, Diversion | None]:
     if os.environ.get("TMPDIR") != private.temporary:
         os.makedirs(private.temporary, exist_ok=True)
         os.environ["TMPDIR"] = private.temporary
+    # A callable's child may inherit the name of a folder that it cannot write to.
+    for_life.enter_context(replaced([(util.get_temp_dir, lambda original: private.temporary)]))
     confine(private)
     diversion = for_life.enter_context(Diversion(private))
     diversion.install()

@@ -19,8 +19,7 @@ _SET_SUBREAPER, _NO_NEW_PRIVILEGES = 36, 38
 # These numbers are the same on all architectures.
 _MOUNT_SETATTR, _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 442, 444, 445, 446
 _WRITE, _MOVE, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
-# Removing and making entries, but for sockets: they hold no data, and multiprocessing needs them.
-_ENTRIES = sum(1 << bit for bit in (4, 5, 6, 7, 8, 10, 11, 12))
+_ENTRIES = sum(1 << bit for bit in range(4, 13))  # Removing and making each kind of entry.
 
 
 def _call(name: str, *arguments: int | bytes | None) -> int:
