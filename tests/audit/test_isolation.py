@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -235,6 +236,56 @@ with starts() as session: session.run({script!r}, writable=[{str(pids)!r}])
     eventually(lambda: not list((tmp_path / "t").iterdir()))
     eventually(lambda: not any(map(is_running, pids.read_text().split())))
     assert contents(folders) == before
+
+
+def in_a_namespace(code, *wrapper):
+    """Run code that uses `starts` in a process of its own, under a command such as unshare."""
+    if not shutil.which(wrapper[0]) or subprocess.run([*wrapper, "true"]).returncode:
+        pytest.skip(f"{wrapper[0]} cannot be used here")
+    code = f"from tests.audit.tiers import starts\n{PRELUDE}\n{code}"
+    variables = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.check_output([*wrapper, sys.executable, "-c", code], env=variables, text=True)
+
+
+def test_mounts_inside_the_working_folder_are_private_too(folders):
+    if machine.best_tier() != "view":
+        pytest.skip("this system has no view")
+    script = "os.system('echo new > out/old; echo new > config.json; cat out/old config.json')"
+    audit = f"""
+from tests.audit.tiers import starts
+with starts() as session: print(session.run({script!r}), end="")
+"""
+    code = f"""
+subprocess.run("mount -t tmpfs scratch out && echo old > out/old", shell=True, check=True)
+without_rights = ["setpriv", "--bounding-set=-all,+setfcap", "--inh-caps=-all", sys.executable]
+audit = {audit!r}
+for python in ([sys.executable], without_rights):
+    subprocess.run([*python, "-c", audit], check=True)
+print(Path("out/old").read_text() + Path("config.json").read_text())
+"""
+    assert in_a_namespace(code, "unshare", "-Urm") == "new\n" * 4 + f"old\n{OLD}\n"
+
+
+def test_a_file_of_another_group_is_saved_over_without_the_view(folders):
+    if os.geteuid() or {"view", "landlock"} - available():
+        pytest.skip("it takes root to make such a file, and both tiers")
+    os.chown("config.json", 0, 12345)
+    script = "Path('config.json').write_text('new'); print(Path('config.json').read_text())"
+    code = f"with starts() as session: print(session.run({script!r}), end='')"
+    without_rights = ["setpriv", "--bounding-set=-all,+setfcap", "--inh-caps=-all"]
+    assert in_a_namespace(code, *without_rights) == "new\n"
+    assert Path("config.json").read_text() == OLD
+
+
+def test_an_older_file_in_shared_memory_stays(audit):
+    if not os.access("/dev/shm", os.W_OK):
+        pytest.skip("this system has no /dev/shm")
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        assert (
+            audit.run(f"os.remove({file.name!r}); print(os.path.exists({file.name!r}))")
+            == "False\n"
+        )
+        assert os.path.exists(file.name)
 
 
 def is_running(pid):

@@ -150,6 +150,7 @@ def by_other_programs(state):
     if landlock_version():
         os.system("(echo new > last) 2> /dev/null")
         subprocess.run(["rm", "last"], capture_output=True)
+    subprocess.run(["mktemp"], capture_output=True, check=True)  # As a compiler does.
     subprocess.run([sys.executable, "-c", "open('last', 'w')"], check=True)
 
 

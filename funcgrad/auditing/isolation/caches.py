@@ -19,17 +19,22 @@ def general_cache() -> str:
     return os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
 
 
-def library_caches() -> dict[str, str]:
-    """The folders of PyTorch, its compilers and Hugging Face, by the variable that moves each."""
+def inductors_name() -> str:
+    """Of its folder in TMPDIR. It keeps headers there even if its cache is elsewhere."""
     try:
         user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
     except (KeyError, OSError):
         user = f"uid_{os.getuid()}"
+    return f"torchinductor_{user}"
+
+
+def library_caches() -> dict[str, str]:
+    """The folders of PyTorch, its compilers and Hugging Face, by the variable that moves each."""
     defaults = {
         "HF_HOME": f"{general_cache()}/huggingface",
         "TORCH_HOME": f"{general_cache()}/torch",
         "TORCH_EXTENSIONS_DIR": f"{general_cache()}/torch_extensions",
-        "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor_{user}",
+        "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/{inductors_name()}",
         "TRITON_CACHE_DIR": "~/.triton/cache",
         "CUDA_CACHE_PATH": "~/.nv/ComputeCache",
         **dict.fromkeys(_OPTIONAL, ""),

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -172,6 +172,15 @@ class _Children:
             return around(original, *args, **kwargs)
         return original(*args, **kwargs)
 
+    def _added_to(self, given: Mapping[str, str]) -> dict[str, str]:
+        """The callable may have its own PYTHONPATH for the child."""
+        boot = self._variables["PYTHONPATH"].partition(os.pathsep)[0]
+        path = os.pathsep.join(filter(None, [boot, given.get("PYTHONPATH")]))
+        return self._variables | {"PYTHONPATH": path}
+
+    def _settings(self) -> list[str]:
+        return [f"{name}={value}" for name, value in self._added_to(os.environ).items()]
+
     def _for_later(self, original: Function, /, *args: Any) -> Any:
         """It starts a helper that the caller's process goes on using."""
         with self._threads.marked(os.getpid() != self._caller):
@@ -193,7 +202,7 @@ class _Children:
     def _spawn(self, original: Function, path: Any, words: Any, descriptors: Any) -> Any:
         if "resource_tracker" in str(words):
             return original(path, words, descriptors)
-        settings = [f"{name}={value}" for name, value in self._variables.items()]
+        settings = self._settings()
         pid = original(b"/usr/bin/env", ["env", *settings, path, *words[1:]], descriptors)
         self._pids.append(pid)
         return pid
@@ -202,14 +211,14 @@ class _Children:
         if "compile_worker" in str(args):
             original(process, args, *rest, **kw)
             return
-        given = kw.get("env")
-        kw["env"] = {**(os.environ if given is None else given), **self._variables}
+        given = os.environ if kw.get("env") is None else kw["env"]
+        kw["env"] = {**given, **self._added_to(given)}
         with undiverted():
             kw["cwd"] = self._diversion.calls.to_read(kw.get("cwd"))
         self._confined(partial(original, process, args, *rest, **kw))
 
     def _system(self, original: Function, command: Any) -> Any:
-        settings = shlex.join(f"{name}={value}" for name, value in self._variables.items())
+        settings = shlex.join(self._settings())
         return self._confined(partial(original, f"export {settings}\n{os.fsdecode(command)}"))
 
     def _confined(self, start: Function) -> Any:

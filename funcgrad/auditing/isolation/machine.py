@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import re
 import subprocess
@@ -17,7 +16,7 @@ from typing import IO
 
 from funcgrad.auditing.folder import Start, process_name, receive, send
 from funcgrad.auditing.isolation import changes, linux
-from funcgrad.auditing.isolation.caches import library_caches, link_entries
+from funcgrad.auditing.isolation.caches import inductors_name, library_caches, link_entries
 from funcgrad.auditing.isolation.keeper import Order, command_for, start_sweeper
 from funcgrad.auditing.isolation.private import LAUNCHER, Private, Tier, remove
 from funcgrad.auditing.isolation.union import Union
@@ -28,6 +27,7 @@ _REFUSAL = re.compile(
     "|cannot be opened|nable to (open|create)|readonly database|Device or resource busy"
 )
 _PATH = re.compile(r"""['"‘]([^'"’\n]+)['"’]|(\S*/[^\s:,]+)|([^\s:]+): Permission""")  # noqa: RUF001
+_LAST_LINES = 3
 _machines: dict[Path, Machine] = {}
 
 
@@ -65,6 +65,7 @@ class Machine:
             variables[name] = f"{self.folder}/caches/{name}"
             if not os.path.exists(variables[name]):
                 link_entries(real, variables[name], deep=True)
+        link_inductor(private, variables.get("TORCHINDUCTOR_CACHE_DIR"))
         return variables | {"TMPDIR": private.temporary}
 
     def launch(self, order: Order, output: IO[bytes]) -> subprocess.Popen[bytes]:
@@ -80,6 +81,14 @@ class Machine:
             stderr=output,
             start_new_session=True,
         )
+
+
+def link_inductor(private: Private, cache: str | None) -> None:
+    link = f"{private.temporary}/{inductors_name()}"
+    remove(link)
+    if cache is not None:
+        os.makedirs(cache, exist_ok=True)
+        os.symlink(cache, link)
 
 
 @contextmanager
@@ -127,21 +136,22 @@ def _has_view(here: str, temporary: str) -> bool:
     return works
 
 
-def met_foreign_file(output: str) -> bool:
-    """An ordinary user's view cannot change a file of another group or owner, and says this."""
-    return os.strerror(errno.EOVERFLOW) in output
+def refusal(output: str) -> str | None:
+    """The last line that tells of a refused write, and is no mere warning."""
+    lines = output.strip().splitlines()[::-1]
+    fatal = [line for age, line in enumerate(lines) if age < _LAST_LINES or "Error" in line]
+    return next(filter(_REFUSAL.search, fatal), None)
 
 
 def way_out(start: Start, output: str) -> str:
     """What to add to a script's failure if isolation may have caused it."""
-    lines = output.splitlines()[::-1]
-    refusals = [line for line in lines if _REFUSAL.search(line)]
-    if refusals:
-        names = ["".join(groups) for groups in _PATH.findall(refusals[0])]
+    refused = refusal(output)
+    if refused is not None:
+        names = ["".join(groups) for groups in _PATH.findall(refused)]
         path = os.path.abspath(names[-1]) if names else None
         what = f"It seems that the script was refused a write to {path or 'one of your files'}."
     else:
-        missing = " ".join(line for line in lines if "No such file" in line)
+        missing = " ".join(line for line in output.splitlines() if "No such file" in line)
         unseen = [file.path for file in changes.written(start) if file.path.name in missing]
         if not unseen or Private.of(start).tier == "view":
             return ""
@@ -149,4 +159,4 @@ def way_out(start: Start, output: str) -> str:
         what = f"The script's {path} was kept private, where only Python finds it."
     while path and not os.path.exists(path):
         path = os.path.dirname(path)
-    return f"{what} To let it really write there, add --writable {path or 'PATH'}"
+    return f"{what} To let it really change what is there, add --writable {path or 'PATH'}"

@@ -23,7 +23,7 @@ from funcgrad.auditing.inside.probe import Probe, wait_for_the_end
 from funcgrad.auditing.isolation.caches import library_caches
 from funcgrad.auditing.isolation.caller import Threads, isolated
 from funcgrad.auditing.isolation.changes import note_training, noting_training
-from funcgrad.auditing.isolation.machine import Machine, tier_without_view, way_out
+from funcgrad.auditing.isolation.machine import Machine, link_inductor, tier_without_view, way_out
 from funcgrad.auditing.isolation.private import LAUNCHER
 from funcgrad.auditing.launch.waiting import failure, has_all_ranks, late, no_step, wait
 from funcgrad.auditing.launch.workspace import environment, handling, uninterrupted
@@ -101,9 +101,10 @@ class Call:
         # The libraries of this process remember what they have put in their caches.
         writable = [*map(str, self.writable), *library_caches().values()]
         private = Machine.of(start).prepare(start, tier_without_view(), writable)
+        link_inductor(private, library_caches().get("TORCHINDUCTOR_CACHE_DIR"))
         if any(isinstance(helper, Optimizer) for helper in found.helpers):
             note_training(private)
-        variables = environment(start) | {LAUNCHER: process_name()}
+        variables = environment(start) | {LAUNCHER: process_name(), "TMPDIR": private.temporary}
         with isolated(private, variables, threads), noting_training(private):
             yield
 

@@ -45,9 +45,8 @@ class Command:
         try:
             self.run_once(start, step, timeout)
         except ScriptError:
-            is_views = Private.of(start).tier == "view" and isolation.met_foreign_file(
-                _output(start)
-            )
+            # An ordinary user's view cannot change a file of another group, nor remove a mount.
+            is_views = Private.of(start).tier == "view" and isolation.refusal(_output(start))
             if not (is_views and isolation.tier_without_view() == "landlock"):
                 raise
             Machine.of(start).avoids_view = True
