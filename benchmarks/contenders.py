@@ -1,12 +1,15 @@
 """Each way of doing each job. A contender takes a model and a batch and returns the timed call."""
 
 import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch.func import functional_call, grad, jacrev, vmap
 
 import funcgrad
+from benchmarks.hooks import Hooks
+from benchmarks.released import released
 from benchmarks.workloads import eight_losses, total_loss
 
 MAX_NORM = 1.0
@@ -122,13 +125,31 @@ def torchjd_gram(model, batch):
     )
 
 
-def ours(finish):
-    return lambda model, batch: lambda: finish(funcgrad.per_sample_grads(model, total_loss, batch))
+def by_hand(method, *args):
+    return lambda model, batch: partial(method, Hooks(model, total_loss), batch, *args)
 
 
-def ours_reusing(model, batch):
-    out = funcgrad.per_sample_grads(model, total_loss, batch).dense()
-    return ours(lambda grads: list(grads.dense(out=out).values()))(model, batch)
+def versions(prepare, variant=""):
+    """`prepare(package, model, batch)` for the released commit and for today's code."""
+    return {
+        f"released{variant}": lambda *workload: prepare(released(), *workload),
+        f"funcgrad{variant}": partial(prepare, funcgrad),
+    }
+
+
+def per_sample(finish):
+    def prepare(package, model, batch):
+        return lambda: finish(package.per_sample_grads(model, total_loss, batch))
+
+    return prepare
+
+
+new_rows = per_sample(lambda grads: list(grads.dense().values()))
+
+
+def reused_rows(package, model, batch):
+    out = package.per_sample_grads(model, total_loss, batch).dense()
+    return per_sample(lambda grads: list(grads.dense(out=out).values()))(package, model, batch)
 
 
 def loss_loop(model, batch):
@@ -146,8 +167,8 @@ def torchjd_jac(model, batch):
     return lambda: list(jac(eight_losses(model, batch), list(model.parameters())))
 
 
-def ours_per_loss(model, batch):
-    return lambda: list(funcgrad.per_loss_grads(model, eight_losses, batch).dense().values())
+def per_loss(package, model, batch):
+    return lambda: list(package.per_loss_grads(model, eight_losses, batch).dense().values())
 
 
 JOBS = {
@@ -156,19 +177,28 @@ JOBS = {
         "vmap(grad)": vmap_grad,
         "Opacus hooks": opacus_hooks,
         "BackPACK": backpack_rows,
-        "funcgrad, new memory": ours(lambda grads: list(grads.dense().values())),
-        "funcgrad, reused memory": ours_reusing,
+        "by hand": by_hand(Hooks.rows),
+        **versions(new_rows, ", new memory"),
+        **versions(reused_rows, ", reused memory"),
     },
-    "Norms": {"Opacus ghost clipping": opacus_ghost, "funcgrad": ours(funcgrad.Gradients.norms)},
+    "Norms": {
+        "Opacus ghost clipping": opacus_ghost,
+        "by hand": by_hand(Hooks.norms),
+        **versions(per_sample(lambda grads: grads.norms())),
+    },
     "Clipped sum": {
         "Opacus ghost clipping": opacus_ghost_sum,
-        "funcgrad": ours(lambda grads: list(grads.clipped_sum(MAX_NORM).values())),
+        "by hand": by_hand(Hooks.clipped_sum, MAX_NORM),
+        **versions(per_sample(lambda grads: list(grads.clipped_sum(MAX_NORM).values()))),
     },
-    "Gram matrix": {"TorchJD autogram": torchjd_gram, "funcgrad": ours(funcgrad.Gradients.gram)},
+    "Gram matrix": {
+        "TorchJD autogram": torchjd_gram,
+        **versions(per_sample(lambda grads: grads.gram())),
+    },
     "Eight losses": {
         "loop": loss_loop,
         "jacrev": loss_jacrev,
         "TorchJD jac": torchjd_jac,
-        "funcgrad": ours_per_loss,
+        **versions(per_loss),
     },
 }

@@ -1,8 +1,10 @@
-"""Language models as people fine-tune them: `python -m benchmarks.fine_tuning [PART...]`."""
+"""Language models as people fine-tune them: `python -m benchmarks.fine_tuning`."""
 
+import argparse
 import copy
 import sys
 import warnings
+from contextlib import suppress
 from functools import partial
 
 import peft
@@ -12,7 +14,7 @@ import transformers as hf
 from tabulate import tabulate
 
 import funcgrad
-from benchmarks.contenders import MAX_NORM
+from benchmarks.contenders import MAX_NORM, versions
 from benchmarks.timing import best_times, peak_bytes
 from benchmarks.workloads import plain_pass
 
@@ -55,21 +57,25 @@ def looped_norms(model, ids):
     return torch.stack([torch.nn.utils.get_total_norm(gradient) for gradient in each])
 
 
+def norms_by(package, model, ids):
+    return lambda: package.per_sample_grads(model, own_loss, ids).norms()
+
+
 def awkward_norms():
     table = []
     for name, build in AWKWARD.items():
         model, ids = build().train(), torch.randint(SIZES["vocab_size"], (16, 64))
-        rows = partial(funcgrad.per_sample_grads, model, own_loss, ids)
-        runs = {
-            "plain": partial(plain_pass, model, ids, own_loss),
-            "loop": partial(looped_norms, model, ids),
-            "funcgrad": lambda rows=rows: rows().norms(),
-        }
-        torch.testing.assert_close(runs["funcgrad"](), runs["loop"](), rtol=1e-3, atol=0)
-        times = best_times(runs, 2, once=["loop"])
-        passes = [times[method] / times["plain"] for method in ("loop", "funcgrad")]
-        table.append([name, rows().engine.name, f"{1000 * times['plain']:.0f} ms", *passes])
-    headers = ["Norms of 16 x 64 tokens", "Engine", "One plain pass", "Loop", "funcgrad"]
+        runs = {"Loop": partial(looped_norms, model, ids)}
+        for version, prepare in versions(norms_by).items():
+            with suppress(ImportError):  # The released commit, in a checkout without its history.
+                runs[version] = prepare(model, ids)
+        torch.testing.assert_close(runs["funcgrad"](), runs["Loop"](), rtol=1e-3, atol=0)
+        plain = partial(plain_pass, model, ids, own_loss)
+        times = best_times({"plain": plain, **runs}, 2, once=["Loop"])
+        passes = [times[method] / times["plain"] for method in runs]
+        engine = funcgrad.per_sample_grads(model, own_loss, ids).engine.name
+        table.append([name, engine, f"{1000 * times['plain']:.0f} ms", *passes])
+    headers = ["Norms of 16 x 64 tokens", "Engine", "One plain pass", *runs]
     print(tabulate(table, headers, "github", floatfmt=".2f"), end="\n\n")
 
 
@@ -86,12 +92,12 @@ def trained(model):
     return [p for p in model.parameters() if p.requires_grad]
 
 
-def funcgrad_step(model, ids, noise):
+def funcgrad_step(package, model, ids, noise):
     params = trained(model)
     optimizer = torch.optim.SGD(params, lr=0)
 
     def step():
-        grads = funcgrad.per_sample_grads(model, token_losses, ids, advance_rng=True)
+        grads = package.per_sample_grads(model, token_losses, ids, advance_rng=True)
         for parameter, total in zip(params, grads.clipped_sum(MAX_NORM).values(), strict=True):
             parameter.grad = total.add_(torch.randn_like(total), alpha=noise * MAX_NORM)
         optimizer.step()
@@ -140,7 +146,7 @@ STEPS = {
     "Opacus expanded weights": partial(opacus_step, "ew"),
     "Opacus fast clipping": partial(opacus_step, "fast"),
     "Opacus ghost clipping": partial(opacus_step, "ghost"),
-    "funcgrad": funcgrad_step,
+    **versions(funcgrad_step),
 }
 
 
@@ -178,21 +184,30 @@ def private_step(lora):
     peaks = {name: peak_bytes(run) for name, run in runs.items()}
     times = best_times(runs, 1)
     cells |= {name: f"{times[name]:.2f} ({peaks[name] / 2**20:.0f})" for name in runs}
-    own = times.pop("funcgrad")
-    return cells | {"Speed over the fastest right mode": f"{min(times.values()) / own:.2f}"}
+    peers = [spent for name, spent in times.items() if name.startswith("Opacus")]
+    return cells | {"Speed over the fastest right mode": f"{min(peers) / times['funcgrad']:.2f}"}
 
 
-def private_steps():
-    columns = {"All weights": private_step(lora=False), "LoRA": private_step(lora=True)}
-    table = [[name, *(cells[name] for cells in columns.values())] for name in columns["LoRA"]]
+def private_steps(kinds):
+    columns = {kind: private_step(lora=kind == "LoRA") for kind in kinds}
+    table = [[name, *(cells[name] for cells in columns.values())] for name in columns[kinds[0]]]
     headers = ["A DP-SGD step on 8 x 64 tokens: seconds (peak MiB)", *columns]
     print(tabulate(table, headers, "github", disable_numparse=True), end="\n\n")
 
 
-if __name__ == "__main__":
+def main():
+    jobs = ["Norms", "All weights", "LoRA"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    chosen = parser.parse_args().jobs
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
-    parts = {part.__name__: part for part in (awkward_norms, private_steps)}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    if "Norms" in chosen:
+        awkward_norms()
+    if kinds := [job for job in chosen if job != "Norms"]:
+        private_steps(kinds)
+
+
+if __name__ == "__main__":
+    main()

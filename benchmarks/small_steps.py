@@ -1,13 +1,16 @@
 """What a call costs beside its arithmetic, on a small model: `python -m benchmarks.small_steps`."""
 
+from contextlib import suppress
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import transformers
 from tabulate import tabulate
 from torch import nn
 
-import funcgrad
-from benchmarks.contenders import ours, vmap_grad
+from benchmarks.contenders import by_hand, new_rows, versions, vmap_grad
+from benchmarks.hooks import Hooks
 from benchmarks.timing import best_times
 
 
@@ -31,8 +34,8 @@ def cosine_by_hand(losses, model):
     return F.cosine_similarity(a, b, dim=0).item()
 
 
-def cosine_by_funcgrad(losses, model):
-    return funcgrad.grads_of(losses, model).cosines()[0, 1].item()
+def cosine_by(package, losses, model):
+    return package.grads_of(losses, model).cosines()[0, 1].item()
 
 
 def logging_step(cosine, model, batch):
@@ -49,30 +52,42 @@ def logging_step(cosine, model, batch):
     return step
 
 
+def logging_with(package, model, batch):
+    return logging_step(partial(cosine_by, package), model, batch)
+
+
+def prepared(contenders, model, batch):
+    """The calls, once each has given the result of the first, which is the peer."""
+    runs = {}
+    for name, prepare in contenders.items():
+        with suppress(ImportError):  # The released commit, in a checkout without its history.
+            runs[name] = prepare(model, batch)
+    expected, *others = (run() for run in runs.values())
+    for result in others:
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
+    return runs
+
+
 def jobs():
-    """Each job's name, its peer's name, and the calls of that peer and of funcgrad."""
-    model, batch = small(64)
-    steps = [logging_step(cosine, model, batch) for cosine in (cosine_by_hand, cosine_by_funcgrad)]
-    assert abs(steps[0]() - steps[1]()) < 1e-5
-    yield "A step that logs two losses' cosine, batch 64", "by hand", steps
+    by_autograd = {"by hand": partial(logging_step, cosine_by_hand)}
+    steps = prepared(by_autograd | versions(logging_with), *small(64))
+    yield "A step that logs two losses' cosine, batch 64", steps
     heap = [[] for _ in range(3_000_000)]
-    yield f"The same with {len(heap):,} more objects alive", "by hand", steps
+    yield f"The same with {len(heap):,} more objects alive", steps
     del heap
-    model, batch = small(8)
-    rows = [vmap_grad(model, batch), ours(lambda g: list(g.dense().values()))(model, batch)]
-    torch.testing.assert_close(rows[0](), rows[1]())
-    yield "All rows, batch 8", "vmap(grad)", rows
+    rows = {"vmap(grad)": vmap_grad, "by hand": by_hand(Hooks.rows), **versions(new_rows)}
+    yield "All rows, batch 8", prepared(rows, *small(8))
 
 
 def main():
     torch.manual_seed(0)
     assert transformers.GPT2LMHeadModel  # Loads as much as a real training script has.
     table = []
-    for job, peer, (theirs, own) in jobs():
-        times = best_times({"peer": theirs, "own": own}, 4)
-        milliseconds = [1000 * times["peer"], 1000 * times["own"]]
-        table.append([job, peer, *milliseconds, times["own"] / times["peer"]])
-    headers = ["Job", "Peer", "Peer, ms", "funcgrad, ms", "Times as long"]
+    for job, runs in jobs():
+        times = best_times(runs, 4)
+        peer = next(iter(times.values()))
+        table += [[job, name, 1000 * spent, spent / peer] for name, spent in times.items()]
+    headers = ["Job", "Method", "ms", "Times as long as the first"]
     print(tabulate(table, headers, "github", floatfmt=".2f"), end="\n\n")
 
 

@@ -10,25 +10,27 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.contenders import JOBS, MAX_NORM, loss_loop, sample_loop
-from benchmarks.timing import best_times, measured, peak_bytes, times_after_a_pause
-from benchmarks.workloads import WORKLOADS, plain_pass
+from benchmarks.hooks import Hooks
+from benchmarks.timing import best_times, measured, peak_bytes
+from benchmarks.workloads import WORKLOADS, plain_pass, total_loss
 
-PAUSED, ALONE = "All rows after a pause of 3 s", ("vmap(grad)", "funcgrad, new memory")
-SLOW = 0.6  # Seconds. A slower method gets two calls, which keeps the whole run short.
+SLOW = 0.6  # Seconds. A slower peer gets two calls, which keeps the whole run short.
 
 
-def references(model, batch):
+def is_peer(method):
+    return not method.startswith(("funcgrad", "released", "by hand"))
+
+
+def references(model, batch, jobs):
+    expected = {"Eight losses": loss_loop(model, batch)()} if "Eight losses" in jobs else {}
+    if jobs == ["Eight losses"]:
+        return expected
     rows = sample_loop(model, batch)()
-    gram = sum(r.flatten(1).double() @ r.flatten(1).double().T for r in rows)
+    gram = sum(wide @ wide.T for wide in (r.flatten(1).double() for r in rows))
     norms = gram.diagonal().sqrt()
     scales = (MAX_NORM / norms).clamp(max=1).float()
-    return {
-        "All rows": rows,
-        "Norms": norms,
-        "Clipped sum": [torch.tensordot(scales, r, 1) for r in rows],
-        "Gram matrix": gram,
-        "Eight losses": loss_loop(model, batch)(),
-    }
+    sums = [torch.tensordot(scales, r, 1) for r in rows]
+    return expected | {"All rows": rows, "Norms": norms, "Clipped sum": sums, "Gram matrix": gram}
 
 
 def is_right(result, expected):
@@ -37,15 +39,17 @@ def is_right(result, expected):
     return all((a - b).norm() <= 1e-2 * b.norm() for a, b in pairs)
 
 
-def measure(workload, jobs, repeats):
+def measure(workload, jobs, repeats, peers):
     """By job and method: the time in plain passes and the peak bytes, or why there are none."""
     torch.manual_seed(0)
     model, batch = WORKLOADS[workload]()
-    expected, results = references(model, batch), {}
+    expected, results = references(model, batch, jobs), {}
     plain = partial(plain_pass, model, batch)
     for job in jobs:
         ready, first = {}, {}
         for method, prepare in JOBS[job].items():
+            if is_peer(method) and not peers:
+                continue
             try:
                 run = prepare(model, batch)
                 result, *first[method] = measured(run)
@@ -62,40 +66,45 @@ def measure(workload, jobs, repeats):
             assert right or not method.startswith("funcgrad"), (workload, job, method)
             results[job, method] = "wrong"
             ready |= {method: run} if right else {}
-        # These two are meant to be timed in a loop, and their first calls get new pages.
-        looping = ("funcgrad, new memory", "funcgrad, reused memory")
-        once = [method for method in ready if first[method][0] > SLOW and method not in looping]
+        once = [method for method in ready if first[method][0] > SLOW and is_peer(method)]
         times = best_times({"plain": plain, **ready}, repeats, once)
-        for method, run in ready.items():
+        for method in ready:
             spent, peak = first[method]
-            peak = peak if method in once else peak_bytes(run)
+            if method not in once:
+                peak = peak_bytes(ready[method])
             results[job, method] = min(spent, times[method]) / times["plain"], peak
-        if job == "All rows":
-            alone = {method: ready[method] for method in ALONE}
-            for method, spent in times_after_a_pause(alone, repeats).items():
-                results[PAUSED, method] = spent / times["plain"], results[job, method][1]
-    rows = expected["All rows"]
-    times = best_times({"plain": plain, "zero": lambda: [r.zero_() for r in rows]}, 1)
-    results["Only zeroing the rows", ""] = f"{times['zero'] / times['plain']:.2f}"
+    limits = {"No weight gradients": partial(Hooks(model, total_loss).taps, batch)}
+    if "All rows" in jobs:
+        limits["Only zeroing the rows"] = lambda: [r.zero_() for r in expected["All rows"]]
+    times = best_times({"plain": plain, **limits}, 1)
+    results |= {(name, ""): f"{times[name] / times['plain']:.2f}" for name in limits}
     results["One plain pass", ""] = (
         f"{1000 * times['plain']:.0f} ms ({peak_bytes(plain) / 2**20:.0f})"
     )
     return results
 
 
+def gains(results, job, ours, others):
+    """How many times as fast as the fastest of `others`: the geometric mean, and the worst."""
+    ratios = []
+    for result in results.values():
+        times = [result[job, other][0] for other in others if isinstance(result[job, other], tuple)]
+        if times:
+            ratios.append(min(times) / result[job, ours][0])
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
+
 def comparisons(results):
-    """For each of funcgrad's entries, how many times as fast it is as the fastest peer."""
     keys = list(next(iter(results.values())))
     for job, ours in (key for key in keys if key[1].startswith("funcgrad")):
-        peers = [key for key in keys if key[0] == job and not key[1].startswith("funcgrad")]
-        passes, gains = [], []
-        for result in results.values():
-            passes.append(result[job, ours][0])
-            times = [result[peer][0] for peer in peers if isinstance(result[peer], tuple)]
-            if times:
-                gains.append(min(times) / passes[-1])
-        summary = [statistics.geometric_mean(gains), min(gains)] if gains else [None, None]
-        yield [job, ours, statistics.geometric_mean(passes), *summary]
+        methods = [method for its_job, method in keys if its_job == job]
+        groups = [
+            list(filter(is_peer, methods)),
+            [ours.replace("funcgrad", "released")],
+            [method for method in methods if method == "by hand"],
+        ]
+        passes = statistics.geometric_mean(result[job, ours][0] for result in results.values())
+        yield [job, ours, passes, *(gains(results, job, ours, others) for others in groups)]
 
 
 def main():
@@ -103,9 +112,13 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="for tuning")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    results = {name: measure(name, options.jobs, options.repeats) for name in options.workloads}
+    results = {
+        name: measure(name, options.jobs, options.repeats, options.peers)
+        for name in options.workloads
+    }
 
     def cell(value):
         return value if isinstance(value, str) else f"{value[0]:.2f} ({value[1] / 2**20:.0f})"
@@ -120,8 +133,9 @@ def main():
         "Geometric mean",
         "Method",
         "Plain passes",
-        "Speed over the fastest peer",
-        "At worst",
+        "Speed (at worst) over the fastest peer",
+        "Over the released commit",
+        "Over hooks by hand",
     ]
     print(tabulate(comparisons(results), headers, "github", floatfmt=".2f"))
 

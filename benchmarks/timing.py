@@ -5,9 +5,10 @@ import gc
 import itertools
 import math
 import os
-import statistics
 import time
 from pathlib import Path
+
+import funcgrad
 
 # On a busy machine, set this and OMP_NUM_THREADS=1: only the process's own time then counts.
 clock = time.process_time if os.environ.get("BENCH_CPU_TIME") else time.perf_counter
@@ -39,16 +40,6 @@ def best_times(contenders, repeats, once=()):
     return times
 
 
-def times_after_a_pause(contenders, repeats, pause=3.0):
-    """The median time of a call that comes alone, when the system has taken free memory back."""
-    times = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, run in contenders.items():
-            time.sleep(pause)
-            times[name].append(timed(run))
-    return {name: statistics.median(spent) for name, spent in times.items()}
-
-
 def _status(field):
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
@@ -68,6 +59,7 @@ def measured(run):
         start = clock()
         return run(), clock() - start, math.nan
     gc.collect()
+    funcgrad.empty_cache()  # Or memory that an earlier call has kept would count as free.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before, start = _status("VmRSS"), clock()

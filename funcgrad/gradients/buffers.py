@@ -15,14 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.inputs.arguments import LossFn
-from funcgrad.pytorch.private import (
-    function_modes_off,
-    physical,
-    saved_buffers,
-    slots_of,
-    transforms_suspended,
-)
+from funcgrad.pytorch.modes import function_modes_off
+from funcgrad.pytorch.modules import saved_buffers, slots_of
 from funcgrad.pytorch.source import module_label, user_stacklevel
+from funcgrad.pytorch.transforms import physical, transforms_suspended
 
 _warned: WeakSet[nn.Module] = WeakSet()
 

@@ -15,7 +15,7 @@ from weakref import WeakSet
 from torch import Tensor, nn
 
 from funcgrad.inputs.losses import LossError
-from funcgrad.pytorch.private import is_transformed
+from funcgrad.pytorch.transforms import is_transformed
 from funcgrad.state.preserve import Saved
 
 _CACHED_FUNCTION = type(functools.cache(print))

@@ -40,10 +40,12 @@ class Engine(str):
 
     name: str
     reason: str
+    one_pass: bool = False
+    """Whether `"vmap"` ran the layers and the backward pass as ordinary ones over the batch."""
 
-    def __new__(cls, name: str, reason: str = "") -> Engine:
+    def __new__(cls, name: str, reason: str = "", one_pass: bool = False) -> Engine:
         self = super().__new__(cls, f"{name} ({reason})" if reason else name)
-        self.name, self.reason = name, reason
+        self.name, self.reason, self.one_pass = name, reason, one_pass
         return self
 
 

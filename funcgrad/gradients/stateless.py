@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad.pytorch.private import pass_for, slots_of, storage_key
+from funcgrad.pytorch.modules import slots_of
+from funcgrad.pytorch.tensors import pass_for, storage_key
 
 
 class LossModule(nn.Module):
@@ -45,24 +46,23 @@ class Slots:
         ]
 
     def substitutes(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """By id, what stands for each parameter and buffer. Call it inside the transform.
-
-        A transform refuses writes to tensors made outside it, so buffers are cloned here. Those
-        that share memory are not, since their clones would no longer do so.
-        """
-        table, buffers = dict(inputs), []
+        """By id, what stands for each parameter and buffer. Call it inside the transform."""
+        table = dict(inputs)
         for key, tensor in self.tensors.items():
             if isinstance(tensor, nn.Parameter):
                 if key not in table:
                     table[key] = tensor.detach()
                 pass_for(table[key], tensor)
-            elif tensor.layout == torch.strided:
-                buffers.append(tensor)
+        return table | self.buffer_copies()
+
+    def buffer_copies(self) -> dict[int, Tensor]:
+        """By id. Buffers that share memory get none, since their copies would no longer do so."""
+        others = (t for t in self.tensors.values() if not isinstance(t, nn.Parameter))
+        buffers = [tensor for tensor in others if tensor.layout == torch.strided]
+        if not buffers:
+            return {}
         sharing = Counter(map(storage_key, buffers))
-        for buffer in buffers:
-            if sharing[storage_key(buffer)] == 1:
-                table[id(buffer)] = buffer.detach().clone()
-        return table
+        return {id(b): b.detach().clone() for b in buffers if sharing[storage_key(b)] == 1}
 
     @contextmanager
     def filled(self, substitutes: Mapping[int, Tensor]) -> Iterator[None]:

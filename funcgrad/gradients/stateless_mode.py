@@ -17,21 +17,16 @@ from funcgrad.gradients.engine import NeedsLoop, Unsupported, unsupported
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.batching import outlived_its_transform
 from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
-from funcgrad.pytorch.private import (
-    is_transformed,
-    physical,
-    require_grad,
-    storage_key,
-    transform_level,
-)
 from funcgrad.pytorch.source import describe_error
+from funcgrad.pytorch.tensors import storage_key
+from funcgrad.pytorch.transforms import is_transformed, physical, require_grad, transform_level
 from funcgrad.state.reach import Reach
 
 _tensor: Any = Tensor
 _REQUIRES_GRAD = _tensor.requires_grad.__get__
 _EMBEDDINGS = {F.embedding, F.embedding_bag}
 _CHECKED = {*BACKWARDS, *_EMBEDDINGS, _REQUIRES_GRAD, Tensor.register_hook, Tensor.requires_grad_}
-_METADATA = {
+METADATA = {
     *(getattr(_tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
 }
@@ -78,7 +73,7 @@ class StatelessMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func in _METADATA:  # The same for a parameter and its stand-in.
+        if func in METADATA:  # The same for a parameter and its stand-in.
             return func(*args, **(kwargs or {}))
         args = self.swapped(args)
         kwargs = dict(zip(kwargs, self.swapped(kwargs.values()), strict=True)) if kwargs else {}

@@ -6,13 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
-from funcgrad.gradients.patches import Patches, Undo, redirect_method
 from funcgrad.gradients.stateless_mode import StatelessMode
-from funcgrad.pytorch.private import function_modes
+from funcgrad.pytorch.modes import function_modes
+from funcgrad.pytorch.registry import wrapped
 
 _ESCAPED = "escaped from inside a function being vmapped"
 _REASON = "a part of the loss runs in another thread, or keeps a tensor from an earlier sample"
@@ -25,33 +24,24 @@ def _hand_over(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return original(*args, **kwargs)
 
 
-def _redirect_errors() -> Undo:
+def _note_error(original: Callable[..., Any], arguments: Any) -> None:
     """A worker that was started earlier may die, and only leave its result out of a sum."""
-    original = threading.excepthook
-
-    def note(arguments: Any) -> None:
-        global _escapes
-        if _ESCAPED in str(arguments.exc_value):
-            _escapes += 1
-        else:
-            original(arguments)
-
-    threading.excepthook = note
-    return lambda: setattr(threading, "excepthook", original)
-
-
-_watching = Patches(
-    partial(redirect_method, threading.Thread, "start", _hand_over),
-    partial(redirect_method, ThreadPoolExecutor, "submit", _hand_over),
-    _redirect_errors,
-)
+    global _escapes
+    if _ESCAPED in str(arguments.exc_value):
+        _escapes += 1
+    else:
+        original(arguments)
 
 
 @contextmanager
 def refusing_threads() -> Iterator[None]:
     before = _escapes
     try:
-        with _watching:
+        with (
+            wrapped(threading.Thread, "start", _hand_over),
+            wrapped(ThreadPoolExecutor, "submit", _hand_over),
+            wrapped(threading, "excepthook", _note_error),
+        ):
             yield
     except Exception as error:
         if _escapes == before and _ESCAPED not in str(error):

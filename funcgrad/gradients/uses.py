@@ -13,16 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from funcgrad.gradients.losses.backward_pass import hiding_function
 from funcgrad.gradients.ordinary import ordinary_runs
 from funcgrad.inputs.arguments import LossFn, Names, require_function, trainable
 from funcgrad.inputs.batch import private_copy, require_samples
 from funcgrad.inputs.losses import constant_loss, total_loss
+from funcgrad.pytorch.autograd import custom_function
+from funcgrad.pytorch.batching import reentrant_checkpoints
 from funcgrad.pytorch.graph import nodes_of
-from funcgrad.pytorch.private import custom_function
-from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import Locator, Place
 from funcgrad.report.html import blocks_html
 from funcgrad.report.tables import Table, blocks_text, figure
@@ -131,8 +130,7 @@ def parameter_uses(model: nn.Module, loss_fn: LossFn, batch: Any, *, params: Nam
     initialise_lazy(model, lambda: loss_fn(model, private_copy(batch)))
     selected, locator = trainable(model, params), Locator(model)
     with preserved(reach(model, loss_fn)) as saved, ordinary_runs(saved) as run, run(), eager():
-        plain = patched(CheckpointFunction, "apply", staticmethod(_without_checkpoint))
-        with plain, locator.following(), _Marking(locator):
+        with reentrant_checkpoints(_without_checkpoint), locator.following(), _Marking(locator):
             loss = total_loss(loss_fn(model, private_copy(batch)))
         if not loss.requires_grad:
             raise constant_loss()

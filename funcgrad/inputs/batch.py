@@ -149,16 +149,21 @@ def require_samples(batch: Any) -> None:
         count_samples(batch)
 
 
-def map_columns(fn: Callable[[Any], Any], batch: Any, size: int) -> Any:
-    """Apply `fn` to each leaf that has one entry for each of `size` samples."""
+def map_columns(
+    fn: Callable[[Any], Any], batch: Any, size: int, shared: Callable[[Tensor], Any] | None = None
+) -> Any:
+    """Apply `fn` to each leaf that has one entry for each of `size` samples.
+
+    `shared` is applied to the tensors that have none.
+    """
 
     def visit(leaf: Any) -> Any:
         sized = leaf.ndim > 0 if isinstance(leaf, Tensor) else _is_column(leaf)
         if sized and _length(leaf) == size:
             return fn(leaf)
         if isinstance(leaf, list):  # Not a column itself, but it may be a list of columns.
-            return [map_columns(fn, item, size) for item in leaf]
-        return leaf
+            return [map_columns(fn, item, size, shared) for item in leaf]
+        return shared(leaf) if shared and isinstance(leaf, Tensor) else leaf
 
     return map_leaves(visit, batch, _is_column)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from funcgrad.pytorch.private import is_dtensor, local_tensor, shard_offset
+from funcgrad.pytorch.dtensor import is_dtensor, local_tensor, shard_offset
 from funcgrad.ranks import check_timeout, gather_objects, require_group, together
 from funcgrad.summation.checkpoint import restored, saved
 from funcgrad.summation.merge import total_over_ranks

@@ -12,6 +12,7 @@ from torch.nn.utils import rnn
 
 import funcgrad
 from funcgrad.gradients.samples import vmap as sample_vmap
+from funcgrad.gradients.samples.one_pass import engine as one_pass
 from funcgrad.state import memory
 from tests.oracle import assert_rows, backward_rows, unchanged
 
@@ -185,10 +186,17 @@ def test_running_out_of_memory_shrinks_the_chunk(model, x, monkeypatch):
     assert sizes[:3] == [6, 3, 1]
 
 
-def test_the_default_chunk_follows_the_memory_budget(model, x, monkeypatch):
+@pytest.mark.parametrize("engine", ["auto", "vmap"])
+def test_the_default_chunk_follows_the_memory_budget(model, x, engine, monkeypatch):
     monkeypatch.setattr(sample_vmap, "working_budget", lambda device: 1500)
+    monkeypatch.setattr(one_pass, "one_pass_budget", lambda device: 1500)
     calls = []
-    grads = funcgrad.per_sample_grads(model, lambda m, x: calls.append(1) or loss_fn(m, x), x)
+
+    def counting(model, x):
+        calls.append(1)
+        return loss_fn(model, x)
+
+    grads = funcgrad.per_sample_grads(model, counting, x, engine=engine)
     assert 2 < len(calls) <= 7
     assert_rows(grads, looped(model, x))
 

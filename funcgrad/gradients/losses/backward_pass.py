@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from funcgrad.pytorch.autograd import accumulate_hooks, custom_function
 from funcgrad.pytorch.graph import leaves_of, nodes_of
-from funcgrad.pytorch.private import accumulate_hooks, custom_function
 from funcgrad.state.reach import reach
 
 

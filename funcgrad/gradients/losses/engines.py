@@ -34,8 +34,8 @@ from funcgrad.gradients.threads import refusing_threads
 from funcgrad.inputs.arguments import LossFn
 from funcgrad.inputs.batch import map_tensors, tensors_in
 from funcgrad.inputs.losses import LossError, Losses, constant_loss, separate_losses
+from funcgrad.pytorch.autograd import custom_function
 from funcgrad.pytorch.graph import leaves_of, nodes_of
-from funcgrad.pytorch.private import custom_function
 from funcgrad.state.preserve import eager
 from funcgrad.state.reach import Reach
 

@@ -19,8 +19,8 @@ from funcgrad.gradients.rows.result import Gradients
 from funcgrad.inputs.arguments import LossFn, Names, require_flag, require_function, trainable
 from funcgrad.inputs.batch import private_copy, require_samples
 from funcgrad.inputs.losses import LossError, Losses, separate_losses
+from funcgrad.pytorch.autograd import KEEP_SAVED_TENSORS
 from funcgrad.pytorch.graph import nodes_of
-from funcgrad.pytorch.private import KEEP_SAVED_TENSORS
 from funcgrad.state.interrupts import interruptible
 from funcgrad.state.lazy import initialise_lazy
 from funcgrad.state.preserve import preserved

@@ -18,7 +18,8 @@ from funcgrad.gradients.rows.base import Rows, smaller_form
 from funcgrad.gradients.rows.collect import Collector, require_room_for_result
 from funcgrad.gradients.rows.dense import BLOCK, DenseRows
 from funcgrad.inputs.losses import Losses
-from funcgrad.pytorch.private import gradient_hooks, output_shapes, quiet_vmap
+from funcgrad.pytorch.autograd import gradient_hooks, output_shapes
+from funcgrad.pytorch.transforms import quiet_vmap
 from funcgrad.state.memory import is_out_of_memory, working_budget
 
 _CACHE, _CONVOLUTION_CACHE = 2**24 - 1, 2**22

@@ -15,11 +15,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from funcgrad.pytorch.private import (
-    TorchDispatchMode,
-    called_by_autograd_engine,
-    drop_dispatch_mode,
-)
+from funcgrad.pytorch.autograd import called_by_autograd_engine
+from funcgrad.pytorch.modes import TorchDispatchMode, drop_dispatch_mode
 
 _aten = torch.ops.aten
 

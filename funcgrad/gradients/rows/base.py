@@ -15,7 +15,7 @@ from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.factors import Term, joined
 from funcgrad.gradients.rows.overflow import overflows
 from funcgrad.gradients.rows.pool import make_room, uninitialised
-from funcgrad.pytorch.private import gradient_hooks
+from funcgrad.pytorch.autograd import gradient_hooks
 from funcgrad.state.memory import sparse_zeros, widest, working_budget
 
 Rows = DenseRows | FactoredRows

@@ -12,7 +12,7 @@ from funcgrad.gradients.rows.dense import DenseRows
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.factors import Term
 from funcgrad.gradients.rows.pool import make_room, uninitialised
-from funcgrad.pytorch.private import storage_key
+from funcgrad.pytorch.tensors import storage_key
 
 Samples = range | list[int]
 

@@ -26,16 +26,14 @@ from funcgrad.gradients.stateless_mode import refuse_leaks
 from funcgrad.inputs.batch import map_leaves, map_tensors, tensors_in
 from funcgrad.pytorch.functions import apply_at_this_level
 from funcgrad.pytorch.graph import leaves_of, nodes_of
-from funcgrad.pytorch.private import (
+from funcgrad.pytorch.modes import function_modes, innermost_function_mode_off
+from funcgrad.pytorch.tensors import pass_for, version
+from funcgrad.pytorch.transforms import (
     batched_like,
-    function_modes,
-    innermost_function_mode_off,
     is_transformed,
-    pass_for,
     physical,
     require_grad,
     transforms_suspended,
-    version,
 )
 from funcgrad.state.reach import reach
 from funcgrad.state.snapshot import Snapshot

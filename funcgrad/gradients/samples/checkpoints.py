@@ -14,17 +14,12 @@ from torch import Tensor, nn
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
 from funcgrad.gradients.samples.draws import Draws
+from funcgrad.pytorch.autograd import gradient_hooks, next_sequence_number, sequence_number
+from funcgrad.pytorch.checkpoints import only_caches
 from funcgrad.pytorch.graph import nodes_of
-from funcgrad.pytorch.private import (
-    alias,
-    function_modes_off,
-    gradient_hooks,
-    next_sequence_number,
-    only_caches,
-    sequence_number,
-    slots_of,
-    version,
-)
+from funcgrad.pytorch.modes import function_modes_off
+from funcgrad.pytorch.modules import slots_of
+from funcgrad.pytorch.tensors import alias, version
 
 
 class Checkpoints:

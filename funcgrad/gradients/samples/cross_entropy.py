@@ -12,13 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad.pytorch.autograd import in_forward_mode
 from funcgrad.pytorch.functions import apply_at_this_level
-from funcgrad.pytorch.private import in_forward_mode, physical
+from funcgrad.pytorch.transforms import physical
 
 _FEW_SCORES = 2**9  # For each sample. Up to here the calls cost more than the memory.
 
 
-class _Surprisal(torch.autograd.Function):
+class Surprisal(torch.autograd.Function):
     """`-log_softmax(scores)` at `index`. The backward pass can run only once."""
 
     @staticmethod
@@ -41,7 +42,7 @@ def cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
     target = target.unsqueeze(1)
     counted = target != options["ignore_index"]
     if input.numel() > _FEW_SCORES and physical(input)[1]:
-        losses: Tensor = apply_at_this_level(_Surprisal, input, target * counted)
+        losses: Tensor = apply_at_this_level(Surprisal, input, target * counted)
     else:
         losses = input.log_softmax(1).gather(1, target * counted).neg()
     losses = losses.where(counted, 0)

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
-from funcgrad.pytorch.private import SPARE_GENERATOR_BYTE, is_custom_op
+from funcgrad.pytorch.ops import is_custom_op
+from funcgrad.pytorch.tensors import SPARE_GENERATOR_BYTE
 from funcgrad.state.randomness import RandomState, state_bytes
 
 SEEDED = "the loss seeds or restores its own random numbers"

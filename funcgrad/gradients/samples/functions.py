@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
-import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from funcgrad.gradients.engine import NeedsLoop, unsupported
-from funcgrad.gradients.patches import Patches, redirect_method
 from funcgrad.gradients.samples.mode import TappingMode
 from funcgrad.gradients.stateless_mode import refuse_leaks
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import is_hook_function, supports_vmap
+from funcgrad.pytorch.batching import scripted_calls
+from funcgrad.pytorch.checkpoints import redirect_checkpoints
 from funcgrad.pytorch.functions import apply_at_this_level, redirect_functions
-from funcgrad.pytorch.private import (
-    function_modes,
-    function_modes_off,
-    is_hook_function,
-    physical,
-    redirect_checkpoints,
-    supports_vmap,
-)
+from funcgrad.pytorch.modes import function_modes, function_modes_off
+from funcgrad.pytorch.transforms import physical
 
 
 def _current_mode() -> TappingMode | None:
@@ -65,9 +61,29 @@ def _scripted(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return original(*args, **kwargs) if mode is None else mode.draws.watch(original, args, kwargs)
 
 
-taking_over = Patches(
-    partial(redirect_functions, _apply, _current_mode, _out_of_reach),
-    partial(redirect_checkpoints, _checkpoint),
-    partial(redirect_method, torch.jit.ScriptFunction, "__call__", _scripted),
-)
-"""The redirection holds for all threads, but acts only under a `TappingMode`."""
+class _TakingOver:
+    """The redirection holds for all threads, but acts only under a `TappingMode`.
+
+    It is made once for all passes that overlap, or a Function would be taken over twice.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock, ExitStack() as undo:
+            if not self._users:
+                undo.callback(redirect_functions(_apply, _current_mode, _out_of_reach))
+                undo.callback(redirect_checkpoints(_checkpoint))
+                undo.enter_context(scripted_calls(_scripted))
+                self._undo = undo.pop_all()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+taking_over = _TakingOver()

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad.gradients.engine import unsupported
+from funcgrad.gradients.samples.branches import common_branch
 from funcgrad.gradients.samples.checkpoints import Checkpoints
 from funcgrad.gradients.samples.cross_entropy import cross_entropy
 from funcgrad.gradients.samples.draws import Draws, may_draw
@@ -17,33 +18,23 @@ from funcgrad.gradients.samples.rewrites import REWRITES
 from funcgrad.gradients.samples.sizes import Footprint, OverBudget
 from funcgrad.gradients.samples.taps import TAPPED, Taps
 from funcgrad.gradients.stateless_mode import StatelessMode
-from funcgrad.pytorch.private import (
-    GROUPED_MM,
-    outside_transforms,
-    physical,
-    see_through,
-    takes_memory,
-)
+from funcgrad.pytorch.modes import see_through
+from funcgrad.pytorch.ops import GROUPED_MM
 from funcgrad.pytorch.source import calling_package
+from funcgrad.pytorch.tensors import takes_memory
+from funcgrad.pytorch.transforms import physical
 from funcgrad.state.reach import Reach
 
-_RECURRENT = {
+RECURRENT = {
     *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 }
 _DRAWS = {torch.rand, torch.rand_like, torch.randint, torch.bernoulli, Tensor.uniform_}
-_multi_head_attention = see_through(F.multi_head_attention_forward)
+multi_head_attention = see_through(F.multi_head_attention_forward)
 _grad = see_through(torch.autograd.grad)
 
 Apart = Callable[..., Any]
 """Takes a function and its arguments, and runs it on each sample alone."""
-
-
-class Branched(BaseException):
-    """The samples of a chunk take different branches; `taken[i]` is sample i's."""
-
-    def __init__(self, taken: list[bool], where: BaseException) -> None:
-        self.taken, self.where = taken, where
 
 
 class TappingMode(StatelessMode):
@@ -103,9 +94,9 @@ class SampleMode(TappingMode):
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             with self:
-                return _multi_head_attention(*args, **kwargs)
+                return multi_head_attention(*args, **kwargs)
         if func is Tensor.__bool__ and calling_package() == "transformers":
-            return self._branch(args[0])
+            return common_branch(args[0], self._drew)
         if func is torch.zeros and calling_package() == "transformers":
             return self._tally(func(*args, **kwargs))
         if func in self.apart:
@@ -121,7 +112,7 @@ class SampleMode(TappingMode):
             func = cross_entropy
         elif func in _DRAWS:
             self._drew = True
-        elif func in _RECURRENT:
+        elif func in RECURRENT:
             args = self._with_batched_state(args)
         return super().call(func, args, kwargs)
 
@@ -146,19 +137,3 @@ class SampleMode(TappingMode):
         if zeros.ndim == 1 and zeros.is_floating_point() and not zeros.requires_grad:
             return zeros + self._zero.to(zeros)
         return zeros
-
-    def _branch(self, condition: Tensor) -> bool:
-        """Hugging Face models skip a mask that hides nothing. Samples that agree stay together.
-
-        Branches elsewhere are left to fail: they seldom divide a batch into only a few groups.
-        """
-        plain, hidden = physical(condition)
-        if len(hidden) != 1 or condition.numel() != 1:
-            return bool(condition)
-        with outside_transforms():
-            taken = plain.flatten().bool().tolist()
-        if len(set(taken)) > 1:
-            if self._drew:  # Sorting samples by a random branch, then drawing again, would bias it.
-                raise unsupported("the samples branch on random numbers")
-            raise Branched(taken, unsupported("the samples take too many different branches"))
-        return bool(taken[0])

@@ -1,29 +1,18 @@
-"""Finds the smallest part of a model that `vmap` cannot run, and remembers it."""
+"""Finds the smallest part of a model that `vmap` cannot run."""
 
 from __future__ import annotations
 
 import traceback
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from funcgrad.pytorch.private import custom_function, is_custom_op
+from funcgrad.pytorch.autograd import custom_function
+from funcgrad.pytorch.ops import is_custom_op
 
 Obstacles = dict[Any, str]
 """Why each kind of module, `autograd.Function` or operator runs sample by sample."""
-
-_known: WeakKeyDictionary[nn.Module, dict[bool, Obstacles]] = WeakKeyDictionary()
-
-
-def known_obstacles(model: nn.Module) -> Obstacles:
-    """What an earlier call found, so that a training loop fails only once."""
-    return dict(_known.get(model, {}).get(model.training, {}))
-
-
-def remember_obstacles(model: nn.Module, obstacles: Obstacles) -> None:
-    _known.setdefault(model, {})[model.training] = obstacles
 
 
 def is_part(module: nn.Module, model: nn.Module) -> bool:

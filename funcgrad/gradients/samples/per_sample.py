@@ -27,20 +27,21 @@ from funcgrad.gradients.rows.base import Rows
 from funcgrad.gradients.rows.dense import DenseRows
 from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.gradients.rows.result import Gradients
+from funcgrad.gradients.samples.chunks import Result
 from funcgrad.gradients.samples.draws import SEEDED, Draws
 from funcgrad.gradients.samples.obstacles import (
     Obstacles,
     describe,
-    known_obstacles,
     next_obstacle,
-    remember_obstacles,
 )
+from funcgrad.gradients.samples.one_pass.engine import OnePass
+from funcgrad.gradients.samples.plan import Plan, plan_for
 from funcgrad.gradients.samples.vmap import VectorizedPass
 from funcgrad.gradients.stateless_mode import refuse_scripted
 from funcgrad.inputs.arguments import LossFn, Names, require_flag, require_function, trainable
 from funcgrad.inputs.batch import count_samples, private_copy, take
 from funcgrad.inputs.losses import LossError, constant_loss, total_loss
-from funcgrad.pytorch.private import BatchNorm
+from funcgrad.pytorch.modules import BatchNorm
 from funcgrad.pytorch.source import describe_error, module_label
 from funcgrad.state.interrupts import interruptible
 from funcgrad.state.lazy import initialise_lazy
@@ -119,11 +120,13 @@ def sample_session(
     chunk_size = check_options(engine, chunk_size)
     initialise_lazy(model, lambda: loss_fn(model, private_copy(first)))
     selected = trainable(model, params)
+    found = reach(model, loss_fn)
+    plan = plan_for(found.modules, loss_fn, selected)
     with (
-        _refusing_batch_statistics(model),
-        preserved_but_for_draws(reach(model, loss_fn), advance_rng) as saved,
+        _refusing_batch_statistics(model, found.modules),
+        preserved_but_for_draws(found, advance_rng) as saved,
     ):
-        yield Session(model, loss_fn, selected, chunk_size, engine, saved)
+        yield Session(model, loss_fn, selected, chunk_size, engine, saved, plan)
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,7 @@ class Session:
     chunk_size: int | None
     engine: str
     saved: Saved
+    plan: Plan
 
     def run_forward(self, batch: Any) -> None:
         """One ordinary forward pass on the whole batch, which is then undone."""
@@ -151,9 +155,12 @@ class Session:
         if one_of_many:
             rewind(saved)
             random_state = RandomState(saved.found.generators)
-        obstacles = known_obstacles(self.model) if self.engine == "auto" else {}
+        # It is kept only if the call succeeds: the user's own error says nothing of the engines.
+        learned = Plan(self.plan.refusal, dict(self.plan.obstacles))
+        if self.engine != "auto":
+            learned = Plan(f"engine={self.engine!r} was asked for")
 
-        def loop() -> tuple[dict[str, Rows], Tensor]:
+        def loop() -> Result:
             random_state.restore()
             # For engine="vmap" one sample is enough to tell the user's errors from the engine's.
             count = 1 if self.engine == "vmap" else n
@@ -164,26 +171,44 @@ class Session:
                 raise constant_loss()
             return rows, losses
 
-        vectorized = partial(self._vectorized, batch, n, random_state, obstacles)
-        engines: dict[str, Callable[[], tuple[dict[str, Rows], Tensor]]]
-        engines = {"vmap": vectorized, "loop": loop}
+        vectorized = partial(self._vectorized, batch, n, random_state, learned)
+        engines: dict[str, Callable[[], Result]] = {"vmap": vectorized, "loop": loop}
         (rows, losses), ran = first_that_works(engines, self.engine, self.model, "per_sample_grads")
-        if obstacles and ran.name == "vmap":
-            remember_obstacles(self.model, obstacles)
-            ran = Engine("mixed", describe(obstacles))
+        if self.engine == "auto":
+            self.plan.refusal = learned.refusal
+        if ran.name == "vmap" and not learned.refusal:
+            ran = Engine("vmap", one_pass=True)
+        elif ran.name == "vmap" and learned.obstacles:
+            self.plan.obstacles = learned.obstacles
+            ran = Engine("mixed", describe(learned.obstacles))
         return Gradients(rows, tuple(range(n)), losses, ran, "sample", self.params)
 
-    def _vectorized(
-        self, batch: Any, n: int, random_state: RandomState, obstacles: Obstacles
-    ) -> tuple[dict[str, Rows], Tensor]:
-        """Each failure adds the part that was running to `obstacles`, until the rest runs."""
+    def _vectorized(self, batch: Any, n: int, random_state: RandomState, learned: Plan) -> Result:
         refuse_scripted(self.saved.found.modules)
+        if not learned.refusal:
+            try:
+                with Draws(random_state) as draws:
+                    engine = OnePass(self.model, self.loss_fn, self.params, self.saved, draws)
+                    return engine.run(batch, n, self.chunk_size, self.plan.one_pass_footprints)
+            except (LossError, TooLargeError):
+                raise
+            except (Exception, Unsupported) as error:
+                learned.refusal = describe_error(error)
+            rewind(self.saved)
+            random_state.restore()
+        return self._general(batch, n, random_state, learned.obstacles)
+
+    def _general(
+        self, batch: Any, n: int, random_state: RandomState, obstacles: Obstacles
+    ) -> Result:
+        """Each failure adds the part that was running to `obstacles`, until the rest runs."""
         first = None
         while True:
             try:
                 with Draws(random_state) as draws:
                     known = self.model, self.loss_fn, self.params, self.saved, obstacles, draws
-                    return VectorizedPass(*known).run(batch, n, self.chunk_size)
+                    footprints = self.plan.vmap_footprints
+                    return VectorizedPass(*known).run(batch, n, self.chunk_size, footprints)
             except (LossError, TooLargeError, NeedsLoop):
                 raise
             except (Exception, Unsupported) as error:
@@ -233,7 +258,7 @@ def _loop(
 
 
 @contextmanager
-def _refusing_batch_statistics(model: nn.Module) -> Iterator[None]:
+def _refusing_batch_statistics(model: nn.Module, modules: list[nn.Module]) -> Iterator[None]:
     def refuse(name: str, module: nn.Module, *_: Any) -> None:
         if not module.training:  # The loss may switch the mode itself.
             return
@@ -244,6 +269,9 @@ def _refusing_batch_statistics(model: nn.Module) -> Iterator[None]:
             'or use per_loss_grads with reduction="none" for the rows of the real batch.'
         )
 
+    if not any(isinstance(module, BatchNorm) for module in modules):
+        yield
+        return
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if isinstance(module, BatchNorm):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funcgrad.gradients.samples.experts import grouped_mm
 from funcgrad.inputs.batch import map_tensors, tensors_in
-from funcgrad.pytorch.private import GROUPED_MM
+from funcgrad.pytorch.ops import GROUPED_MM
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

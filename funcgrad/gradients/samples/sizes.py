@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+
+from funcgrad.state.memory import available_bytes, working_budget
 
 # One activation above this share of the budget foretells that the chunk will not fit.
 _LARGE = 1 / 16
 # On a CPU, larger activations cost page faults, and fewer samples read large weights too often.
 _CPU_ACTIVATION, _CPU_SAMPLES = 2**23, 16
-_REMEMBERED = 64
+_CPU_ONE_PASS = 2**31
 
 
 class OverBudget(BaseException):
@@ -40,12 +42,18 @@ class Footprint(NamedTuple):
         return math.ceil(n / math.ceil(n / size))
 
 
-_footprints: WeakKeyDictionary[nn.Module, dict[Hashable, Footprint]] = WeakKeyDictionary()
+Footprints = dict[Hashable, Footprint]
+"""By the structure of the batch, so that a training loop does not measure at every step."""
 
 
-def footprints_of(model: nn.Module) -> dict[Hashable, Footprint]:
-    """What earlier calls measured, so that a training loop does not measure at every step."""
-    known = _footprints.setdefault(model, {})
-    if len(known) > _REMEMBERED:
-        known.clear()
-    return known
+def one_pass_budget(device: torch.device) -> float:
+    """One ordinary pass gains from long matrix products, so its chunks may be larger on a CPU."""
+    budget = working_budget(device)
+    if device.type != "cpu":
+        return budget
+    return max(budget, min(_CPU_ONE_PASS, _free_on_the_host(int(time.monotonic())) / 4))
+
+
+@lru_cache(maxsize=1)
+def _free_on_the_host(second: int) -> float:
+    return available_bytes(torch.device("cpu"))

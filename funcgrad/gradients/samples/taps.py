@@ -16,16 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad.gradients.engine import Unsupported
-from funcgrad.gradients.rows.factors import Convolution, Kind, Lookup, Outer, Routed, Term
+from funcgrad.gradients.layers import convolution_kind
+from funcgrad.gradients.rows.factors import Kind, Lookup, Outer, Routed, Term
 from funcgrad.gradients.samples.experts import routed_product, routes
-from funcgrad.pytorch.private import (
-    GROUPED_MM,
-    alias,
-    in_forward_mode,
-    is_transformed,
-    transform_level,
-    version,
-)
+from funcgrad.pytorch.autograd import in_forward_mode
+from funcgrad.pytorch.ops import GROUPED_MM
+from funcgrad.pytorch.tensors import alias, version
+from funcgrad.pytorch.transforms import is_transformed, transform_level
 
 
 class _Weight(NamedTuple):
@@ -211,28 +208,16 @@ class Taps:
         if tapped is None or tapped.transposed or not self._level:
             return None
         out = func(input, tapped.spare, bias, stride, padding, dilation, groups)
-        kernel = tuple(weight.shape[2:])
-        stride, dilation = _each(stride, len(kernel)), _each(dilation, len(kernel))
-        if padding == "same":
-            totals = [gap * (size - 1) for gap, size in zip(dilation, kernel, strict=True)]
-            sides = tuple((total // 2, total - total // 2) for total in totals)
-        else:
-            sides = tuple((p, p) for p in _each(0 if padding == "valid" else padding, len(kernel)))
 
         def factors(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
             return (g, x) if x.ndim == weight.ndim else (g[None], x[None])
 
-        kind = Convolution(kernel, stride, sides, dilation, groups)
+        kind = convolution_kind(weight, stride, padding, dilation, groups)
         return self._record(tapped.name, kind, input, out, factors)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
-
-
-def _each(value: Any, dims: int) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-    return tuple(map(int, values * dims if len(values) == 1 else values))
 
 
 _tensor: Any = Tensor

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.utils.rnn import PackedSequence
 
-from funcgrad.gradients.caches import mark, rewind
-from funcgrad.gradients.engine import Unsupported, unsupported
-from funcgrad.gradients.rows.base import Rows, smaller_form, without_autocast
-from funcgrad.gradients.rows.collect import Collector, Samples, require_room_for_result
+from funcgrad.gradients.caches import is_marked, kept_tensor, mark, rewind
+from funcgrad.gradients.engine import Unsupported
+from funcgrad.gradients.layers import RowBuilder, owned
+from funcgrad.gradients.rows.base import without_autocast
+from funcgrad.gradients.rows.collect import require_room_for_result
 from funcgrad.gradients.rows.factors import Kind, Term
 from funcgrad.gradients.samples.apart import Parts
+from funcgrad.gradients.samples.chunks import Chunk, Chunks, Result
+from funcgrad.gradients.samples.columns import Unbatchable, is_batchable
 from funcgrad.gradients.samples.draws import Draws
 from funcgrad.gradients.samples.functions import taking_over
-from funcgrad.gradients.samples.mode import Branched, SampleMode
+from funcgrad.gradients.samples.mode import SampleMode
 from funcgrad.gradients.samples.obstacles import Obstacles, is_part
-from funcgrad.gradients.samples.sizes import Footprint, OverBudget, footprints_of
+from funcgrad.gradients.samples.sizes import Footprint, Footprints, OverBudget
 from funcgrad.gradients.samples.taps import Taps
 from funcgrad.gradients.stateless import Slots
 from funcgrad.gradients.stateless_mode import refuse_leaks, refuse_unseen_work, tracers
@@ -34,27 +35,9 @@ from funcgrad.inputs.arguments import LossFn
 from funcgrad.inputs.batch import map_columns, take, tensors_in
 from funcgrad.inputs.losses import total_loss
 from funcgrad.pytorch.graph import leaves_of, nodes_of
-from funcgrad.pytorch.private import quiet_vmap
-from funcgrad.state.memory import is_out_of_memory, working_budget
+from funcgrad.pytorch.transforms import quiet_vmap
+from funcgrad.state.memory import working_budget
 from funcgrad.state.preserve import Saved, eager
-
-_MAX_BRANCHINGS = 3
-
-_Chunk = tuple[dict[str, Rows], Tensor]
-"""Some samples' rows and losses."""
-
-
-class _Unbatchable:
-    """Stands for a column of Python objects. Code that only passes it along stays vectorized."""
-
-    def __len__(self) -> int:
-        return 1
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise unsupported("the loss reads a part of the batch that is not a plain tensor")
-
-    __getitem__ = __iter__ = __getattr__ = __eq__ = __repr__ = __array__ = _refuse
-    __dict__ = __class__ = property(_refuse)
 
 
 class _Forward(NamedTuple):
@@ -80,72 +63,11 @@ class VectorizedPass:
         self._params, self._saved, self._obstacles, self._draws = params, saved, obstacles, draws
         self._device = next(iter(params.values())).device
         self._has_room = self._has_run = False
-        self._footprint = Footprint(0, 0)
-        """Of a sample in the last chunk."""
 
-    def run(self, batch: Any, n: int, chunk_size: int | None) -> _Chunk:
-        """All rows and losses."""
+    def run(self, batch: Any, n: int, chunk_size: int | None, known: Footprints) -> Result:
+        chunks = Chunks(partial(self._chunk, n), self._params, self._draws)
         with _vmap_friendly_kernels(self._saved.found.modules), taking_over, refusing_threads():
-            if chunk_size is not None:
-                return self._in_chunks(batch, n, chunk_size, math.inf)
-            budget, known = working_budget(self._device), footprints_of(self._model)
-            shapes = tuple(tensor.shape[1:] for tensor in tensors_in(batch))
-            code: object = getattr(self._loss_fn, "__code__", type(self._loss_fn))
-            key = code, shapes, self._model.training, tuple(self._params)
-            size = known[key].chunk_size(n, budget, self._device) if key in known else n
-            try:  # Only the whole batch is tried on spec. A smaller size has been measured.
-                return self._in_chunks(batch, n, size, budget if size == n else math.inf)
-            except OverBudget:
-                pass  # Leaving the handler frees what the attempt held.
-            # The numbers drawn must not depend on whether an earlier call has measured.
-            self._draws.restart()
-            head = [self._chunk(take(batch, n, range(1)), 1, n, math.inf)]
-            known[key] = self._footprint
-            size = self._footprint.chunk_size(n, budget, self._device)
-            if size > 1:
-                head.clear()
-                self._draws.restart()
-            return self._in_chunks(batch, n, size, math.inf, head)
-
-    def _in_chunks(
-        self, batch: Any, n: int, size: int, budget: float, head: list[_Chunk] | None = None
-    ) -> _Chunk:
-        """Chunks are cut further when memory runs out or samples branch.
-
-        `head` may hold the first chunk, if that has run already.
-        """
-        collector = Collector(self._params, n)
-        losses: dict[int, Tensor] = {}
-        queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
-        while queue:
-            samples, depth = queue.popleft()
-            if len(samples) > size:
-                cut = math.ceil(len(samples) / math.ceil(len(samples) / size))
-                queue.appendleft((samples[cut:], depth))
-                samples = samples[:cut]
-            count = len(samples)
-            part = batch if count == n else take(batch, n, samples)
-            try:
-                share = budget / count if count > 1 and not losses else math.inf
-                chunk, loss = head.pop() if head else self._chunk(part, count, n, share)
-            except Branched as branch:
-                if depth == _MAX_BRANCHINGS:
-                    raise branch.where from None
-                for side in (False, True):
-                    group = [i for i, t in zip(samples, branch.taken, strict=True) if t == side]
-                    queue.append((group, depth + 1))
-                continue
-            except Exception as error:
-                if count == 1 or not is_out_of_memory(error):
-                    raise
-                size, budget = count // 2, math.inf
-                queue.appendleft((samples, depth))
-                continue
-            self._draws.require_undisturbed()
-            collector.add(samples, chunk)
-            losses.update(zip(samples, loss.unbind(), strict=True) if count < n else ())
-            del chunk
-        return collector.rows, torch.stack([losses[i] for i in range(n)]) if losses else loss
+            return chunks.run(batch, n, chunk_size, working_budget(self._device), known)
 
     def _detached(self) -> dict[str, Tensor]:
         return {name: parameter.detach() for name, parameter in self._params.items()}
@@ -179,7 +101,7 @@ class VectorizedPass:
                 mode = SampleMode(*known, zero=zero, budget=budget)
                 own = map(mode.own, (tensor[None] for tensor in sample), columns)
                 alone = map_columns(
-                    lambda c: next(own) if _batchable(c) else _Unbatchable(), batch, n
+                    lambda c: next(own) if is_batchable(c) else Unbatchable(), batch, n
                 )
                 if shared:
                     mode.known.update(shared)
@@ -209,11 +131,11 @@ class VectorizedPass:
                 vars(module)["forward"] = partial(parts.run_module, module, module.forward)
         return closing(parts)
 
-    def _chunk(self, batch: Any, n: int, total: int, budget: float) -> _Chunk:
+    def _chunk(self, total: int, batch: Any, n: int, budget: float) -> Chunk:
         # Flat tuples cross the transforms fastest. This says whose each tensor is.
         owners: list[tuple[str, Kind | None, int]] = []
-        dense: dict[str, Tensor] = {}
-        terms: dict[str, list[Term]] = defaultdict(list)
+        builder, footprints = RowBuilder(self._params, n), []
+        apart: list[tuple[str, Tensor | Term]] = []
         outsiders: list[Tensor] = []
 
         def backward(forward: _Forward) -> list[Tensor]:
@@ -222,38 +144,36 @@ class VectorizedPass:
             if not loss.requires_grad:
                 raise Unsupported("the loss does not depend on the selected parameters")
             mode.checkpoints.refuse_escapes(loss)
-            self._footprint = self._planned(forward, total)
-            if not self._footprint.fits(budget):
+            footprints.append(self._planned(forward, total))
+            if not footprints[0].fits(budget):
                 raise OverBudget
             results: list[Tensor] = []
             for name, kind, tensors in _gradients(forward):
                 owners.append((name, kind, len(tensors)))
                 results += tensors
             if parts is not None:
-                dense.update(parts.dense)
-                terms.update(parts.terms)
+                apart.extend(parts.dense.items())
+                apart.extend((name, t) for name, terms in parts.terms.items() for t in terms)
             return results
 
         losses, *results = self._transformed(batch, n, self._detached(), budget, backward)
         refuse_leaks(losses, self._params)
+        if any(map(is_marked, leaves_of(nodes_of(losses)).values())):
+            raise kept_tensor()
         if outsiders:
             self._trace(take(batch, n, range(1)))
         with torch.no_grad(), without_autocast(self._device):
+            while apart:
+                builder.add(*apart.pop())
             for name, kind, count in reversed(owners):
                 tensors = results[-count:]
                 del results[-count:]  # What is not kept is then freed at once.
-                if kind is not None:
-                    terms[name].append(Term(kind, *map(_owned, tensors)))
-                elif name in dense:
-                    dense[name] += tensors[0]
+                if kind is None:
+                    builder.add(name, tensors[0].detach())
                 else:
-                    dense[name] = tensors[0].detach()
+                    builder.add(name, Term(kind, *map(owned, tensors)))
             tensors = []
-            rows = {
-                name: smaller_form(parameter, n, dense.pop(name, None), terms.pop(name, []))
-                for name, parameter in self._params.items()
-            }
-        return rows, losses.detach()
+            return Chunk(builder.finish(), losses.detach(), footprints[0])
 
     def _trace(self, sample: Any) -> None:
         """Tell constants that the loss made from results that it got from another thread."""
@@ -293,24 +213,10 @@ def _gradients(forward: _Forward) -> Iterator[tuple[str, Kind | None, Sequence[T
         yield name, term.kind, term.tensors
 
 
-def _batchable(column: Any) -> bool:
-    return isinstance(column, Tensor) and column.layout == torch.strided
-
-
 def _gather(columns: list[Tensor], column: Any) -> Any:
-    if isinstance(column, PackedSequence):
-        raise Unsupported("the batch holds a packed sequence")
-    if _batchable(column):
+    if is_batchable(column):
         columns.append(column)
     return column
-
-
-def _owned(factor: Tensor) -> Tensor:
-    """A factor that all samples share may be the user's own tensor, so it is copied."""
-    factor = factor.detach()
-    if len(factor) == 1 or factor.stride(0) == 0:
-        return factor[:1].clone().expand_as(factor)
-    return factor
 
 
 @contextmanager

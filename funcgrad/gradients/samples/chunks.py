@@ -1,0 +1,111 @@
+"""Runs a batch through a vectorized engine, as many samples at a time as memory allows."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcgrad.gradients.rows.base import Rows
+from funcgrad.gradients.rows.collect import Collector, Samples
+from funcgrad.gradients.samples.branches import Branched
+from funcgrad.gradients.samples.draws import Draws
+from funcgrad.gradients.samples.sizes import Footprint, Footprints, OverBudget
+from funcgrad.inputs.batch import take, tensors_in
+from funcgrad.state.memory import is_out_of_memory
+
+_MAX_BRANCHINGS = 3
+_REMEMBERED = 64
+
+Result = tuple[dict[str, Rows], Tensor]
+"""All rows and losses."""
+
+
+class Chunk(NamedTuple):
+    rows: dict[str, Rows]
+    losses: Tensor
+    footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Chunks:
+    run_chunk: Callable[[Any, int, float], Chunk]
+    """Takes some samples, their number, and the bytes that each may take."""
+    params: Mapping[str, Tensor]
+    draws: Draws
+
+    def run(
+        self, batch: Any, n: int, chunk_size: int | None, budget: float, known: Footprints
+    ) -> Result:
+        """`known` holds what earlier calls measured, and gains what this one does."""
+        if chunk_size is not None:
+            return self._in_chunks(batch, n, chunk_size, math.inf)
+        device, size = next(iter(self.params.values())).device, n
+        if known and (footprint := known.get(_structure(batch))):
+            size = footprint.chunk_size(n, budget, device)
+        try:  # Only the whole batch is tried on spec. A smaller size has been measured.
+            return self._in_chunks(batch, n, size, budget if size == n else math.inf)
+        except OverBudget:
+            pass  # Leaving the handler frees what the attempt held.
+        # The numbers drawn must not depend on whether an earlier call has measured.
+        self.draws.restart()
+        head = [self.run_chunk(take(batch, n, range(1)), 1, math.inf)]
+        if len(known) == _REMEMBERED:
+            known.clear()
+        known[_structure(batch)] = head[0].footprint
+        size = head[0].footprint.chunk_size(n, budget, device)
+        if size > 1:
+            head.clear()
+            self.draws.restart()
+        return self._in_chunks(batch, n, size, math.inf, head)
+
+    def _in_chunks(
+        self, batch: Any, n: int, size: int, budget: float, head: list[Chunk] | None = None
+    ) -> Result:
+        """Chunks are cut further when memory runs out or samples branch.
+
+        `head` may hold the first chunk, if that has run already.
+        """
+        collector = Collector(self.params, n)
+        losses: dict[int, Tensor] = {}
+        queue: deque[tuple[Samples, int]] = deque([(range(n), 0)])
+        while queue:
+            samples, depth = queue.popleft()
+            if len(samples) > size:
+                cut = math.ceil(len(samples) / math.ceil(len(samples) / size))
+                queue.appendleft((samples[cut:], depth))
+                samples = samples[:cut]
+            count = len(samples)
+            part = batch if count == n else take(batch, n, samples)
+            try:
+                share = budget / count if count > 1 and not losses else math.inf
+                rows, loss, _ = head.pop() if head else self.run_chunk(part, count, share)
+            except Branched as branch:
+                if depth == _MAX_BRANCHINGS:
+                    raise branch.where from None
+                for side in (False, True):
+                    group = [i for i, t in zip(samples, branch.taken, strict=True) if t == side]
+                    queue.append((group, depth + 1))
+                continue
+            except Exception as error:
+                if count == 1 or not is_out_of_memory(error):
+                    raise
+                size, budget = count // 2, math.inf
+                queue.appendleft((samples, depth))
+                continue
+            self.draws.require_undisturbed()
+            collector.add(samples, rows)
+            if count == n:
+                return collector.rows, loss
+            losses.update(zip(samples, loss.unbind(), strict=True))
+            del rows
+        return collector.rows, torch.stack([losses[i] for i in range(n)])
+
+
+def _structure(batch: Any) -> tuple[object, ...]:
+    return tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors_in(batch))

@@ -1,0 +1,1 @@
+"""Per-sample rows from one ordinary forward and backward pass over the batch."""

@@ -1,0 +1,136 @@
+"""Per-sample rows from one ordinary backward pass, with no `vjp` and no stateless call.
+
+`Session` tries this first. It gives the rows of the general engine, or raises.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
+
+from funcgrad.gradients.caches import is_marked, kept_tensor, mark, rewind
+from funcgrad.gradients.engine import Unsupported
+from funcgrad.gradients.layers import RowBuilder, owned
+from funcgrad.gradients.rows.base import Rows, without_autocast
+from funcgrad.gradients.samples.chunks import Chunk, Chunks, Result
+from funcgrad.gradients.samples.columns import Unbatchable, is_batchable
+from funcgrad.gradients.samples.cross_entropy import Surprisal
+from funcgrad.gradients.samples.draws import Draws
+from funcgrad.gradients.samples.one_pass.mode import PLAIN_TYPES, OnePassMode
+from funcgrad.gradients.samples.sizes import Footprints, one_pass_budget
+from funcgrad.gradients.stateless import Slots
+from funcgrad.gradients.threads import refusing_threads
+from funcgrad.inputs.arguments import LossFn
+from funcgrad.inputs.batch import map_columns
+from funcgrad.inputs.losses import total_loss
+from funcgrad.pytorch.autograd import custom_function
+from funcgrad.pytorch.batching import BatchLevel
+from funcgrad.pytorch.graph import nodes_of
+from funcgrad.pytorch.tensors import version
+from funcgrad.pytorch.transforms import is_transformed, quiet_vmap, transform_level
+from funcgrad.state.preserve import Saved, eager
+
+
+class OnePass:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        params: Mapping[str, Tensor],
+        saved: Saved,
+        draws: Draws,
+    ) -> None:
+        self._model, self._loss_fn = model, loss_fn
+        self._params, self._saved, self._draws = params, saved, draws
+        self._slots = Slots(saved.found.modules)
+        self._device = next(iter(params.values())).device
+        self._has_run = False
+
+    def run(self, batch: Any, n: int, chunk_size: int | None, known: Footprints) -> Result:
+        if transform_level():
+            raise Unsupported("the call is inside another transform")
+        for name, parameter in self._params.items():
+            if type(parameter) not in PLAIN_TYPES or not parameter.is_floating_point():
+                raise Unsupported(f"parameter {name!r} is not a plain real tensor")
+        chunks = Chunks(self._chunk, self._params, self._draws)
+        # A checkpoint would run its code again in the backward pass, outside the mode.
+        no_checkpoints = disable_saved_tensors_hooks("the loss has hooks for its saved tensors")
+        with refusing_threads(), no_checkpoints, quiet_vmap(), eager():
+            return chunks.run(batch, n, chunk_size, one_pass_budget(self._device), known)
+
+    def _chunk(self, batch: Any, n: int, budget: float) -> Chunk:
+        if self._has_run:
+            rewind(self._saved)
+        self._has_run = True
+        table = self._substitutes()
+        with BatchLevel(n) as level, self._slots.filled(table):
+            mode = OnePassMode(table, self._saved.found, self._params, level, self._draws, budget)
+            try:
+                losses = self._forward(mode, level, batch)
+                self._check_graph(losses)
+            finally:
+                mark(mode.leaves)
+        return Chunk(self._rows(mode, losses, n), losses.detach(), mode.footprint)
+
+    def _substitutes(self) -> dict[int, Tensor]:
+        """Copies of the buffers, and constants for the parameters that nobody asked for."""
+        table, selected = self._slots.buffer_copies(), set(map(id, self._params.values()))
+        for key, tensor in self._slots.tensors.items():
+            if key not in selected and key not in table and tensor.requires_grad:
+                table[key] = tensor.detach()
+        return table
+
+    def _forward(self, mode: OnePassMode, level: BatchLevel, batch: Any) -> Tensor:
+        def one_sample(column: Any) -> Any:
+            if not is_batchable(column):
+                return Unbatchable()
+            if type(column) not in PLAIN_TYPES:
+                raise Unsupported(f"the batch holds a {type(column).__name__}")
+            return level.hide(column.clone().unsqueeze(1))  # The loss may write to its copy.
+
+        alone = map_columns(one_sample, batch, level.n, shared=torch.clone)
+        loss = total_loss(mode.run(lambda: self._loss_fn(self._model, alone)))
+        losses = level.show(loss)
+        if not (is_transformed(loss) and losses.requires_grad):
+            raise Unsupported("the loss does not depend on the selected parameters")
+        return losses
+
+    def _check_graph(self, losses: Tensor) -> None:
+        """What the mode cannot see shows here: a hand-written backward, or a missed use."""
+        selected = set(map(id, self._params.values()))
+        for node in nodes_of(losses):
+            leaf = getattr(node, "variable", None)
+            if leaf is None:
+                if custom_function(node) not in (None, Surprisal):
+                    raise Unsupported("an autograd.Function would get all samples' gradients")
+            elif id(leaf) in selected:
+                raise Unsupported("a parameter reaches the loss from outside the call")
+            elif is_marked(leaf):
+                raise kept_tensor()
+
+    def _rows(self, mode: OnePassMode, losses: Tensor, n: int) -> dict[str, Rows]:
+        """No weight gradient is computed: the pass ends at the outputs of the layers."""
+        taps, expanded = mode.taps, mode.expanded
+        wanted: list[Any] = [*expanded.values(), *(tap.output for tap in taps)]
+        grads: list[Tensor | None] = []
+        if wanted:
+            grads += torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)
+        if all(grad is None for grad in grads):
+            raise Unsupported("the loss does not depend on the selected parameters")
+        builder = RowBuilder(self._params, n)
+        with torch.no_grad(), without_autocast(self._device):
+            while taps:  # What is not kept as a factor is freed at once.
+                tap, grad = taps.pop(), grads.pop()
+                if grad is None:
+                    continue
+                if version(tap.input) != tap.version:
+                    raise Unsupported("the input of a layer was overwritten")
+                builder.add_layer(tap.layer, owned(tap.input), grad, tap.weight, tap.bias)
+            for name, grad in zip(expanded, grads, strict=True):
+                if grad is not None:
+                    builder.add(name, grad)
+            return builder.finish()
