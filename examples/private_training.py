@@ -23,6 +23,7 @@ def loss_fn(model, batch):
 def gap_to_opacus(model, batch):
     """The relative gap between the two clipped sums, without dropout or noise."""
     model = copy.deepcopy(model).eval()
+    model.zero_grad()
     ours = funcgrad.per_sample_grads(model, loss_fn, batch).clipped_sum(MAX_NORM)
 
     for layer in model:  # Opacus records only layers in training mode.
@@ -54,9 +55,10 @@ def main():
         chosen = (torch.rand(TRAIN) < BATCH / TRAIN).nonzero()[:, 0]  # It may be empty.
         batch = images[chosen], labels[chosen]
         grads = funcgrad.per_sample_grads(model, loss_fn, batch, advance_rng=True)
-        for name, total in grads.clipped_sum(MAX_NORM).items():
-            noise = NOISE * MAX_NORM * torch.randn_like(total)
-            model.get_parameter(name).grad = (total + noise) / BATCH
+        optimizer.zero_grad()
+        grads.backward(max_norm=MAX_NORM)
+        for p in model.parameters():
+            p.grad.add_(torch.randn_like(p), alpha=NOISE * MAX_NORM).div_(BATCH)
         optimizer.step()
         accountant.step(noise_multiplier=NOISE, sample_rate=BATCH / TRAIN)
 

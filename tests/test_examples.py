@@ -93,6 +93,15 @@ def test_private_training():
     assert gap_to_opacus < 150 * 2.0**-24  # A rounding for each sample of the batch.
 
 
+def test_conflict_aware_training():
+    assert run("conflict_aware_training", False)[0] > 0.9
+
+
+def test_conflict_aware_training_matches_torchjd():
+    pytest.importorskip("torchjd")
+    assert run("conflict_aware_training")[1] < 100 * 2.0**-24  # A rounding for each sample.
+
+
 def test_influential_samples():
     with_all, without_harmful, without_helpful, without_random = run("influential_samples")
     assert without_harmful < min(with_all, without_random)

@@ -22,8 +22,12 @@ def loss_fn(model, x):
 
 
 def check(model, x, **options):
-    grads = funcgrad.per_sample_grads(model, loss_fn, x, engine="vmap", **options)
     expected = backward_rows(model, [lambda s=s: loss_fn(model, s[None]) for s in x])
+    assert_rows(funcgrad.per_sample_grads(model, loss_fn, x, **options), expected)
+    grads = funcgrad.per_sample_grads(model, loss_fn, x, engine="vmap", **options)
+    norms = flat(expected).norm(dim=1)
+    clipped = flat({name: g[None] for name, g in grads.clipped_sum(0.5).items()})[0]
+    torch.testing.assert_close(clipped, (0.5 / norms).clamp(max=1) @ flat(expected))
     assert_rows(grads, expected)
     one_row = {name: g[None] for name, g in grads.sum("kahan").items()}
     torch.testing.assert_close(flat(one_row)[0], flat(expected).sum(0))

@@ -72,7 +72,7 @@ def test_per_sample_is_vectorized(build, lengths, left):
     model, batch = build().eval(), encoding(lengths, left)
     with unchanged(model, *batch.values()):
         grads = funcgrad.per_sample_grads(model, loss_fn, batch)
-    assert grads.engine == "vmap"
+    assert (grads.engine, grads.engine.one_pass) == ("vmap", True)
     samples = [{key: t[i : i + 1] for key, t in batch.items()} for i in range(len(lengths))]
     expected = backward_rows(model, [lambda s=s: loss_fn(model, s) for s in samples])
     assert_rows(grads, expected, unit=2.0**-24)
@@ -105,7 +105,7 @@ def test_models_that_people_fine_tune(build, engine, chunk_size):
 @models
 def test_training_mode_and_per_loss(build):
     model, batch = build().train(), encoding([3, 6, 4])
-    assert funcgrad.per_sample_grads(model, loss_fn, batch).engine == "vmap"
+    assert funcgrad.per_sample_grads(model, loss_fn, batch).engine.one_pass
 
     def losses(model, batch):
         out = model(**batch)
@@ -129,6 +129,18 @@ def test_accumulation_over_padded_sentences(build, dtype):
     assert "7 and 2 target tokens" in report.causes[0].message
     report = funcgrad.check_sum(model, loss_fn, batch, over="samples")
     assert [cause.code for cause in report.causes] == ["weighting"]
+
+
+@models
+@pytest.mark.parametrize("engine", ["auto", "vmap"])
+def test_autocast_inside_the_loss(build, engine):
+    model, batch = build().eval(), encoding([3, 6, 4])
+    mixed = torch.autocast("cpu", torch.bfloat16)(loss_fn)
+    grads = funcgrad.per_sample_grads(model, mixed, batch, engine=engine)
+    assert (grads.engine, grads.engine.one_pass) == ("vmap", engine == "auto")
+    samples = [{key: t[i : i + 1] for key, t in batch.items()} for i in range(3)]
+    expected = backward_rows(model, [lambda s=s: mixed(model, s) for s in samples])
+    assert_rows(grads, expected, unit=2.0**-8)
 
 
 def test_dropout_does_not_hide_the_weighting():

@@ -220,8 +220,10 @@ def test_a_constant_among_named_losses_has_a_row_of_zeros(constant, others, engi
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("options", [{}, {"ignore_index": 3}, {"label_smoothing": 0.1}])
-@pytest.mark.parametrize("classes", [6, 300])
-def test_cross_entropy(classes, reduction, options):
+@pytest.mark.parametrize(
+    ("classes", "engine"), [(6, "vmap"), (300, "vmap"), (6, "auto"), (22_000, "auto")]
+)
+def test_cross_entropy(classes, engine, reduction, options):
     model, x = nn.Linear(5, classes).double(), torch.randn(4, 3, 5).double()
     targets = torch.randint(4, classes, (4, 3))
     targets[0, 1] = targets[2] = options.get("ignore_index", -100)
@@ -230,7 +232,8 @@ def test_cross_entropy(classes, reduction, options):
         scores = model(batch[0]).flatten(0, 1)
         return 3 * F.cross_entropy(scores, batch[1].flatten(), reduction=reduction, **options).sum()
 
-    grads = funcgrad.per_sample_grads(model, loss_fn, (x, targets), engine="vmap")
+    grads = funcgrad.per_sample_grads(model, loss_fn, (x, targets), engine=engine)
+    assert grads.engine.one_pass == (engine == "auto")
     each = [lambda i=i: loss_fn(model, (x[i : i + 1], targets[i : i + 1])) for i in range(4)]
     assert_rows(grads, backward_rows(model, each))
     torch.testing.assert_close(grads.losses, torch.stack([f() for f in each]), equal_nan=True)

@@ -31,14 +31,14 @@ def build(animal):
     return model, x
 
 
-def run(function, model, x, engine, **options):
+def run(function, model, x, expected, **options):
     random.seed(1)
     with unchanged(model, x), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", funcgrad.FallbackWarning)
         grads = function(model, losses, x, **options)
-    assert grads.engine.name == engine, grads.engine
-    assert len(caught) == (engine == "loop")
-    assert bool(grads.engine.reason) == (engine != "vmap")
+    assert grads.engine.name == expected, grads.engine
+    assert len(caught) == (expected == "loop")
+    assert bool(grads.engine.reason) == (expected != "vmap")
     random.seed(1)
     return grads
 
@@ -52,13 +52,18 @@ def test_per_sample(animal, chunk_size):
         ):
             funcgrad.per_sample_grads(model, losses, x)
         return
-    grads = run(funcgrad.per_sample_grads, model, x, animal.per_sample, chunk_size=chunk_size)
+    results = [run(funcgrad.per_sample_grads, model, x, animal.per_sample, chunk_size=chunk_size)]
+    later = {"vmap": ["auto", "vmap"], "mixed": ["auto"], "loop": []}[animal.per_sample]
+    for engine in later:
+        options = {"chunk_size": chunk_size, "engine": engine}
+        results.append(run(funcgrad.per_sample_grads, model, x, animal.per_sample, **options))
     rows = []
     for i in range(N):
         fresh, _ = build(animal)  # A forward pass may move the model's state.
         alone = x[i : i + 1].clone()
         rows.append(backward_rows(fresh, [lambda m=fresh, s=alone: losses(m, s)[0]]))
-    assert_rows(grads, {k: torch.cat([row[k] for row in rows]) for k in rows[0]}, animal.unit)
+    for grads in results:
+        assert_rows(grads, {k: torch.cat([row[k] for row in rows]) for k in rows[0]}, animal.unit)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
