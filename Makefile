@@ -31,7 +31,7 @@ test-newest-quick: newest
 # No pins and no stamp file: each run gets the releases that a user would get today.
 newest: $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(NEWEST)
-	$(UV) pip install --quiet --upgrade --python $(NEWEST) --editable '.[test]'
+	$(UV) pip install --quiet --upgrade --compile-bytecode --python $(NEWEST) --editable '.[test]'
 	$(NEWEST)/bin/python -c 'import sys, torch; print("torch", torch.__version__, "on Python", sys.version)'
 
 $(UV):

@@ -253,7 +253,8 @@ add("spectral_norm", lambda: parametrizations.spectral_norm(nn.Linear(3, 4)), no
 add("old_spectral_norm", lambda: nn.utils.spectral_norm(nn.Linear(3, 4)), normal(3))
 add("orthogonal", lambda: parametrizations.orthogonal(nn.Linear(4, 4)), normal(4))
 add("compiled", lambda: torch.compile(nn.Linear(3, 4), backend="eager"), normal(3))
-add("scripted", lambda: torch.jit.script(nn.Linear(3, 4)), normal(3), "loop", "batched")
+if hasattr(torch.jit, "script"):  # It is gone from torch 2.16.
+    add("scripted", lambda: torch.jit.script(nn.Linear(3, 4)), normal(3), "loop", "batched")
 add(
     "complex",
     lambda: Net(

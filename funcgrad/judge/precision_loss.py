@@ -87,7 +87,10 @@ def is_unlike_its_replay(evidence: Evidence, side: int) -> bool:
 
 def _least_that_counts(evidence: Evidence, side: int) -> float:
     """A gradient that is zero on paper comes out as noise, small beside the model's largest."""
-    return math.sqrt(evidence.units[side]) * max(max(f.norms) for f in evidence.figures.values())
+    largest = max(max(f.norms) for f in evidence.figures.values())
+    if evidence.may_vanish:  # A function's check also knows its output gradient, which is near 1.
+        largest = max(largest, 1.0)
+    return math.sqrt(evidence.units[side]) * largest
 
 
 def _is_gone(norm: float, error: float, unit: float) -> bool:

@@ -13,6 +13,7 @@ from funcgrad.pytorch.registry import TorchAttribute, TorchName, patched
 
 _REPLAY, _LIMIT = "replaying collectives", "a timeout on a device's collectives"
 _WAIT = TorchName("torch.ops._c10d_functional.wait_tensor", needed_for=_REPLAY)
+_BOXED = TorchName("torch.ScriptObject", needed_for=_REPLAY)
 _UNBOX = TorchName("torch._C._distributed_c10d.Work.unbox", needed_for=_REPLAY)
 _BACKEND = TorchAttribute("torch.distributed.ProcessGroup._get_backend", needed_for=_LIMIT)
 _TIMEOUT = TorchAttribute("torch._C._distributed_c10d.Backend.Options._timeout", needed_for=_LIMIT)
@@ -23,7 +24,7 @@ def wait_for(result: Any) -> None:
     for item in result if isinstance(result, (tuple, list)) else [result]:
         if isinstance(item, Tensor):
             _WAIT(item)
-        elif isinstance(item, torch.ScriptObject):
+        elif isinstance(item, _BOXED.value):
             # NCCL runs a synchronous collective on the current stream, and returns a null Work.
             work = _UNBOX(item)
             if work is not None:

@@ -343,6 +343,8 @@ def lazy():
 
 
 def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no torch.jit.script")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*jit")
         return torch.jit.script(network())
