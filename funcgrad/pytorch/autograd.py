@@ -29,6 +29,10 @@ _FUNCTION = TorchAttribute(
 )
 _GRADIENT_HOOKS = TorchAttribute("torch.Tensor._backward_hooks", needed_for=_HOOKS)
 _ACCUMULATE_HOOKS = TorchAttribute("torch.Tensor._post_accumulate_grad_hooks", needed_for=_HOOKS)
+HOOK_REGISTRATIONS = (
+    TorchName("torch.Tensor.register_hook", needed_for=_HOOKS),
+    TorchName("torch.Tensor.register_post_accumulate_grad_hook", needed_for=_HOOKS),
+)
 _HOOK_FUNCTION = TorchName(
     "torch.nn.modules._functions.BackwardHookFunction", needed_for="autograd.Functions"
 )

@@ -1,10 +1,10 @@
-"""The private side of activation checkpointing, which the per-sample pass takes over."""
+"""The private side of activation checkpointing, which the per-sample pass and the replay change."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,6 +17,10 @@ _GENERATOR = TorchName(
     needed_for=_FEATURE,
 )
 _CACHING = TorchName("torch.utils.checkpoint._CachingTorchDispatchMode", needed_for=_FEATURE)
+_KEEPING = "a run with checkpoints switched off"
+_REENTRANT = TorchName("torch.utils.checkpoint.CheckpointFunction.apply", needed_for=_KEEPING)
+_ENTER = TorchName("torch.autograd.graph.saved_tensors_hooks.__enter__", needed_for=_KEEPING)
+_EXIT = TorchName("torch.autograd.graph.saved_tensors_hooks.__exit__", needed_for=_KEEPING)
 _signature = lru_cache(maxsize=8)(inspect.signature)
 
 
@@ -38,6 +42,21 @@ def redirect_checkpoints(handler: Callable[..., Any]) -> Callable[[], None]:
 
     undo.enter_context(_GENERATOR.patched(redirected))
     return undo.close
+
+
+@contextmanager
+def without_checkpoints() -> Iterator[None]:
+    """Nothing is recomputed, and new hooks on saved tensors have no effect."""
+
+    def call(function: Callable[..., Any], _: bool, *args: Any) -> Any:
+        return function(*args)
+
+    with (
+        _ENTER.patched(lambda _: None),
+        _EXIT.patched(lambda *_: None),
+        _REENTRANT.patched(staticmethod(call)),
+    ):
+        yield
 
 
 def only_caches(context: object) -> bool:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from funcgrad.inputs.batch import map_tensors
+from funcgrad.pytorch.checkpoints import without_checkpoints
 from funcgrad.pytorch.graph import BACKWARDS
 from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import called_function
@@ -91,16 +91,7 @@ def without_clipping(context: RunContext) -> Iterator[None]:
 @contextmanager
 def kept_activations(context: RunContext) -> Iterator[None]:
     """Backward gets a copy of each tensor as it was saved: not packed, and not recomputed."""
-
-    def call(function: Callable[..., Any], _: bool, *args: Any) -> Any:
-        return function(*args)
-
-    with (
-        saved_tensors_hooks(_copy, lambda tensor: tensor),
-        patched(saved_tensors_hooks, "__enter__", lambda _: None),
-        patched(saved_tensors_hooks, "__exit__", lambda *_: None),
-        patched(CheckpointFunction, "apply", staticmethod(call)),
-    ):
+    with saved_tensors_hooks(_copy, lambda tensor: tensor), without_checkpoints():
         yield
 
 

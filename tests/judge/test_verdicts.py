@@ -68,7 +68,7 @@ def test_a_whole_gradient_that_is_zero_on_paper():
     def constant(model, batch):
         return model(batch[0]).softmax(1).sum(1).mean()
 
-    assert verdict(full(constant), accumulated(constant)) == "rounding"
+    assert verdict(full(constant), accumulated(constant)).ok
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])

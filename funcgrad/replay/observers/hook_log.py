@@ -13,10 +13,9 @@ from typing import Any
 
 from torch import Tensor
 
-from funcgrad.pytorch.autograd import accumulate_hooks, gradient_hooks
+from funcgrad.pytorch.autograd import HOOK_REGISTRATIONS, accumulate_hooks, gradient_hooks
 from funcgrad.pytorch.graph import metadata
 from funcgrad.pytorch.modes import unobserved
-from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.source import Place, is_users
 from funcgrad.replay.context import RunContext
 
@@ -91,8 +90,8 @@ def _wrapped(context: RunContext, wrap: Wrap) -> Iterator[None]:
                 for key, hook in list(table.items()):
                     stack.callback(restore, table, key, hook)
                     table[key] = wrapped(hook, parameter)
-        for method in ("register_hook", "register_post_accumulate_grad_hook"):
-            stack.enter_context(patched(Tensor, method, registering(getattr(Tensor, method))))
+        for method in HOOK_REGISTRATIONS:
+            stack.enter_context(method.patched(registering(method.value)))
         yield
 
 
