@@ -39,6 +39,16 @@ _last: WeakKeyDictionary[nn.Module, _Call | None] = WeakKeyDictionary()
 """Each model's last call that drew numbers, or None once it has been warned about."""
 
 
+class _Advanced(RandomState):
+    """Stands for the state that a call has left, which need be neither read nor put back."""
+
+    def __init__(self) -> None:
+        pass
+
+    def restore(self) -> None:
+        pass
+
+
 @contextmanager
 def preserved_but_for_draws(found: Reach, advance_rng: bool) -> Iterator[Saved]:
     """`preserved`, which with `advance_rng` leaves the generators where the block left them."""
@@ -47,7 +57,7 @@ def preserved_but_for_draws(found: Reach, advance_rng: bool) -> Iterator[Saved]:
         with preserved(found) as saved:
             yield saved
             if advance_rng:
-                saved.random = RandomState(found.generators)
+                saved.random = _Advanced()
         succeeded = True
     finally:
         clean_up(found.modules[0], succeeded)

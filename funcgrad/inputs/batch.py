@@ -23,6 +23,8 @@ def map_leaves(
     """A copy of `tree`, in containers of the same types, with `fn` applied to each leaf."""
     if isinstance(tree, Tensor) or (is_leaf is not None and is_leaf(tree)):
         return fn(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)([map_leaves(fn, item, is_leaf) for item in tree])
     if isinstance(tree, Mapping):
         return _rebuild_mapping(tree, {k: map_leaves(fn, v, is_leaf) for k, v in tree.items()})
     if isinstance(tree, (tuple, list)):
@@ -100,12 +102,14 @@ def _is_column(node: Any) -> bool:
 
 
 def _is_scalar(item: Any) -> bool:
-    return isinstance(item, (str, bytes, Number, np.generic)) or (
-        isinstance(item, Tensor) and not item.ndim
-    )
+    if isinstance(item, Tensor):
+        return not item.ndim
+    return isinstance(item, (str, bytes, Number, np.generic))
 
 
 def _length(leaf: Any) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.size(0)
     return int(leaf.batch_sizes[0]) if isinstance(leaf, PackedSequence) else len(leaf)
 
 

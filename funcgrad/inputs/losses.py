@@ -91,6 +91,8 @@ def constant_loss(label: Any = None) -> LossError:
 
 def total_loss(result: Any) -> Tensor:
     """The sum of all the losses in `result`."""
+    if isinstance(result, Tensor) and not result.ndim and result.is_floating_point():
+        return result
     first, *rest = (loss.sum() if loss.ndim else loss for _, loss in _named(result))
     return sum(rest, first)
 

@@ -35,8 +35,8 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 def new_rows(n: int, like: Tensor | Rows, zeros: bool = False) -> Tensor:
     """Memory for `n` rows of a parameter: uninitialised, or zeros that mostly stay so."""
     shape = (n, *like.shape)
-    what = f"{n} rows of shape {tuple(like.shape)}"
-    make_room(math.prod(shape) * like.dtype.itemsize, like.device, what, WITHOUT_ROWS)
+    size = math.prod(shape) * like.dtype.itemsize
+    make_room(size, like.device, f"{n} rows of shape {shape[1:]}", WITHOUT_ROWS)
     return (sparse_zeros if zeros else uninitialised)(shape, like.dtype, like.device)
 
 
@@ -62,7 +62,7 @@ def smaller_form(parameter: Tensor, n: int, dense: Tensor | None, terms: Sequenc
         overflowed = sum(rounded[1:], rounded[0]).to(parameter.dtype)
         dense = overflowed if dense is None else overflowed.add_(dense)
         terms = [term for term in terms if term.right.dtype != torch.float16]
-    alike = len({(term.groups, term.route is None) for term in terms}) == 1
+    alike = len(terms) == 1 or len({(term.groups, term.route is None) for term in terms}) == 1
     factored = FactoredRows(terms if alike else [], n, parameter)
     if dense is None and len(factored.terms) == len(terms):
         if not terms or (not hooks and factored.nbytes < n * parameter.nbytes):

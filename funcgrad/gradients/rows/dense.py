@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ BLOCK = 2**20  # Entries that are worked on at a time.
 SMALL = 2**15  # Up to here, float64 is quicker than checking whether float32 was enough.
 
 
+@cache
 def at_least_single(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
@@ -34,6 +36,8 @@ def squared_norms(rows: Tensor) -> Tensor:
     squares: Tensor
     if rows.numel() > SMALL:
         dtype = at_least_single(rows.dtype)
+        if dtype == rows.dtype and (quick := quick_squared_norms([rows])) is not None:
+            return quick[0]
         squares = torch.linalg.vector_norm(rows, dim=1, dtype=dtype).to(wide).square_()
         doubtful = out_of_range(squares, dtype)
         if doubtful.any():
@@ -41,6 +45,16 @@ def squared_norms(rows: Tensor) -> Tensor:
         return squares
     squares = torch.linalg.vector_norm(rows, dim=1, dtype=wide)
     return squares.square_()
+
+
+def quick_squared_norms(matrices: Sequence[Tensor]) -> Tensor | None:
+    """`[len(matrices), n]` in the widest dtype, or None if a square may have left the range."""
+    norms = torch.stack([torch.linalg.vector_norm(matrix, dim=1) for matrix in matrices])
+    info = torch.finfo(norms.dtype)
+    least, most = map(float, torch.aminmax(norms))
+    if not math.sqrt(info.tiny) / info.eps < least <= most < math.sqrt(info.max):
+        return None
+    return norms.to(widest(norms.device)).square_()
 
 
 def careful_gram(blocks: Iterator[tuple[int, Tensor]], n: int, device: torch.device) -> Tensor:
@@ -63,7 +77,7 @@ def quick_gram(blocks: Iterator[tuple[int, Tensor]], n: int, device: torch.devic
 class DenseRows:
     def __init__(self, rows: Tensor) -> None:
         self.rows = rows
-        self.n, self.shape = len(rows), rows.shape[1:]
+        self.n, self.shape = rows.shape[0], rows.shape[1:]
         self.dtype, self.device = rows.dtype, rows.device
 
     @property
@@ -77,6 +91,8 @@ class DenseRows:
         out.copy_(self.rows)
 
     def matrix(self) -> Tensor:
+        if len(self.shape) == 1:
+            return self.rows
         return self.rows.reshape(self.n, math.prod(self.shape))
 
     def blocks(self) -> Iterator[tuple[int, Tensor]]:
@@ -87,9 +103,9 @@ class DenseRows:
             yield start, flat[:, start : start + step]
 
     def squared_norms(self) -> Tensor:
+        if self.rows.numel() <= BLOCK:
+            return squared_norms(self.matrix())
         parts = [squared_norms(block) for _, block in self.blocks()]
-        if not parts:
-            return torch.zeros(self.n, dtype=widest(self.device), device=self.device)
         return sum(parts[1:], parts[0])
 
     def gram(self) -> Tensor:

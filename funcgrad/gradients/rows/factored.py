@@ -93,6 +93,12 @@ class FactoredRows:
         self.only_lookups = all(isinstance(term.kind, Lookup) for term in terms)
         self._work = at_least_single(self.dtype)
         self._like = _Like(self.shape, self.dtype, self.device)
+        self.vectors: tuple[Tensor, Tensor] | None = None
+        """`[n, 1, A]` and `[n, 1, B]`, if each row is one outer product in full precision."""
+        if len(terms) == 1 and isinstance(terms[0].kind, Outer):
+            _, left, right, _ = terms[0]
+            if left.shape[1] == 1 and left.dtype == right.dtype == self.dtype == self._work:
+                self.vectors = left, right
 
     @cached_property
     def _positions(self) -> int:
@@ -155,6 +161,9 @@ class FactoredRows:
             if not zeroed:
                 out.zero_()
             return
+        if self.vectors is not None:
+            torch.mul(self.vectors[0].mT, self.vectors[1], out=out)
+            return
         direct = out.is_contiguous() and out.dtype == self._work
         for samples, piece in self._pieces(0 if direct else self._size):
             target = out[samples] if direct else out.new_empty(out[samples].shape, dtype=self._work)
@@ -204,7 +213,7 @@ class FactoredRows:
 
     def clips_faster_in_full(self) -> bool:
         """Forming the rows costs as much as their weighted sum, plus the memory traffic."""
-        if not self.terms or self.only_lookups or self.dtype != self._work:
+        if self.vectors is not None or self.only_lookups or self.dtype != self._work:
             return False
         moved = 2 * self._a * self._b
         if isinstance(self.terms[0].kind, Convolution):
@@ -326,6 +335,9 @@ class FactoredRows:
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         weights = weights.to(self.device, self._work)
+        if self.vectors is not None:
+            left, right = self.vectors
+            return (left.squeeze(1).T * weights) @ right.squeeze(1)
         total = None
         # Lookups come last: they only add to a few rows of what the products have written.
         for term in sorted(self.terms, key=lambda term: isinstance(term.kind, Lookup)):

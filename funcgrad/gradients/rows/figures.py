@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from funcgrad.gradients.rows.base import Rows
-from funcgrad.gradients.rows.dense import SMALL, DenseRows
+from funcgrad.gradients.rows.dense import SMALL, DenseRows, quick_squared_norms
+from funcgrad.gradients.rows.factored import FactoredRows
 from funcgrad.report.tables import MAX_ROWS, Table, figure
 from funcgrad.state.memory import widest
 
@@ -25,7 +26,25 @@ def added(parts: Iterable[Tensor]) -> Tensor:
 
 def total_squared_norms(every: Collection[Rows]) -> Tensor:
     """Each row's squared norm over all parameters, `[n]`."""
-    return added(rows.squared_norms() for rows in _pooled(every))
+    pooled = _pooled(every)
+    first = pooled[0]
+    if not first.n or first.dtype not in (torch.float32, torch.float64):
+        return added(rows.squared_norms() for rows in pooled)
+    vectors: list[Tensor] = []
+    outer, rest = [], []
+    for rows in pooled:
+        alike = (rows.dtype, rows.device) == (first.dtype, first.device)
+        if alike and isinstance(rows, FactoredRows) and rows.vectors is not None:
+            outer.append(rows)
+            vectors += (vector.squeeze(1) for vector in rows.vectors)
+        else:
+            rest.append(rows)
+    # The norm of an outer product is that of one vector times that of the other.
+    squares = quick_squared_norms(vectors) if vectors else None
+    if squares is None:
+        return added(rows.squared_norms() for rows in pooled)
+    products = squares.view(len(outer), 2, -1).prod(1).sum(0)
+    return added([products, *(rows.squared_norms() for rows in rest)])
 
 
 def total_gram(every: Collection[Rows]) -> Tensor:

@@ -107,7 +107,8 @@ class Gradients(Mapping[str, Tensor]):
             factored = [rows for rows in self._rows.values() if isinstance(rows, FactoredRows)]
             size = sum(rows.n * math.prod(rows.shape) * rows.dtype.itemsize for rows in factored)
             make_room(size, self._device, "All rows", WITHOUT_ROWS)
-            return dict(self.items())
+            with self._plain():
+                return {name: expand(rows) for name, rows in self._rows.items()}
         for name, rows in self._rows.items():
             options.check_out(name, out.get(name) if isinstance(out, Mapping) else None, rows)
         with torch.no_grad(), self._plain():
@@ -173,7 +174,9 @@ class Gradients(Mapping[str, Tensor]):
 
     def _scales(self, squares: Tensor, limit: float, weights: Tensor | None) -> Tensor:
         scales = squares.rsqrt().mul_(limit).clamp_max_(1)
-        return scales if weights is None else scales * weights.to(scales.device)
+        if weights is not None:
+            scales = scales * weights.to(scales.device)
+        return scales.to(self._dtype)
 
     def _finite_rows(self, squares: Tensor, weights: Tensor | None) -> Tensor | None:
         """The rows that a clipped sum takes, or None for all."""

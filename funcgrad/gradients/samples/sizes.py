@@ -23,6 +23,10 @@ class OverBudget(BaseException):
     """The chunk needs more memory than it was given, or is likely to."""
 
 
+def fits(total: int, largest: int, budget: float) -> bool:
+    return total <= budget and largest <= budget * _LARGE
+
+
 class Footprint(NamedTuple):
     """One sample's bytes: of all that its pass holds, and of its largest activation."""
 
@@ -30,7 +34,7 @@ class Footprint(NamedTuple):
     largest: int
 
     def fits(self, budget: float) -> bool:
-        return self.total <= budget and self.largest <= budget * _LARGE
+        return fits(self.total, self.largest, budget)
 
     def chunk_size(self, n: int, budget: float, device: torch.device) -> int:
         if self.fits(budget / n):

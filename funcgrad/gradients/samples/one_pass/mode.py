@@ -24,7 +24,7 @@ from funcgrad.gradients.samples.draws import Draws
 from funcgrad.gradients.samples.mode import RECURRENT, multi_head_attention
 from funcgrad.gradients.samples.one_pass.kernels import KERNELS, Kernels
 from funcgrad.gradients.samples.rewrites import REWRITES
-from funcgrad.gradients.samples.sizes import Footprint, OverBudget
+from funcgrad.gradients.samples.sizes import Footprint, OverBudget, fits
 from funcgrad.gradients.stateless_mode import METADATA, StatelessMode, writes_in_place
 from funcgrad.pytorch.autograd import in_forward_mode
 from funcgrad.pytorch.batching import BatchLevel, activation_bytes, outlived_its_transform
@@ -69,7 +69,7 @@ class OnePassMode(StatelessMode):
     ) -> None:
         """`budget` is the bytes that one sample may take."""
         super().__init__(substitutes, found, params)
-        self._samples, self._budget, self._kernels = level, budget, Kernels(level, draws)
+        self._samples, self._kernels, self._budget = level, Kernels(level, draws), budget * level.n
         self._selected = {id(p): _Selected(name, False, p) for name, p in params.items()}
         self._bytes = self._largest = 0
         self.taps: list[Tap] = []
@@ -101,8 +101,9 @@ class OnePassMode(StatelessMode):
 
     def _count(self, size: int) -> None:
         self._bytes += size
-        self._largest = max(self._largest, size)
-        if size and not Footprint(self._bytes, self._largest).fits(self._budget * self._samples.n):
+        if size > self._largest:
+            self._largest = size
+        if size and not fits(self._bytes, self._largest, self._budget):
             raise OverBudget
 
     def _batched(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
