@@ -224,12 +224,14 @@ def _vmap_friendly_kernels(modules: list[nn.Module]) -> Iterator[None]:
     """Switch off fused kernels that have no batching rule."""
     backends: Any = torch.backends
     before = backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()
+    recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
     try:
         backends.mha.set_fastpath_enabled(False)
-        if any(isinstance(module, nn.RNNBase) for module in modules):
+        if recurrent:
             backends.mkldnn.enabled = backends.cudnn.enabled = False
         with sdpa_kernel(SDPBackend.MATH), quiet_vmap(), eager():
             yield
     finally:
-        backends.mkldnn.enabled, backends.cudnn.enabled = before[:2]
         backends.mha.set_fastpath_enabled(before[2])
+        if recurrent:
+            backends.mkldnn.enabled, backends.cudnn.enabled = before[:2]

@@ -46,7 +46,7 @@ class _Batches:
 
 def unprepared(loader: Iterable[Any]) -> Iterable[Any]:
     """The DataLoader inside one that accelerate or Trainer prepared. It would only move batches."""
-    inner = getattr(loader, "base_dataloader", None)
+    inner: Any = getattr(loader, "base_dataloader", None)
     return inner if _batch_sampler(inner) is not None else loader
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from funcgrad.gradients.samples.cross_entropy import Surprisal
 from funcgrad.gradients.samples.draws import Draws
 from funcgrad.pytorch.batching import BatchLevel
+from funcgrad.pytorch.functions import apply_at_this_level
 from funcgrad.pytorch.transforms import is_transformed
 
 _MANY_SCORES = 2**18  # From here the memory that `Surprisal` saves is worth its Python calls.
@@ -102,7 +103,8 @@ def _cross_entropy(
     plain = scores.ndim == 2 and scores.dtype.itemsize > 2 and not smoothing
     if plain and scores.numel() > _MANY_SCORES:
         counted = (index != ignored).unsqueeze(1)
-        losses: Tensor = Surprisal.apply(scores, index.unsqueeze(1) * counted).where(counted, 0)
+        losses: Tensor = apply_at_this_level(Surprisal, scores, index.unsqueeze(1) * counted)
+        losses = losses.where(counted, 0)
     else:
         options: dict[str, Any] = {"ignore_index": ignored, "label_smoothing": smoothing}
         losses = F.cross_entropy(scores, index, reduction="none", **options)

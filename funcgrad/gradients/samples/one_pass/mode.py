@@ -140,7 +140,7 @@ class OnePassMode(StatelessMode):
         """The gradient of a parameter that is expanded over the samples is its rows."""
         name, transposed, tensor = selected
         if not torch.is_grad_enabled():
-            return tensor.detach()
+            return tensor  # Not detached: an op that changes nothing returns its input itself.
         # A product with a matrix would read it once a sample. `vjp` under `vmap` does better.
         is_matrix = tensor.ndim > 1 and 1 < tensor.shape[0] < tensor.numel()
         if is_matrix or transposed or not self._is_ordinary():
@@ -285,6 +285,8 @@ _MEMORY = [
     Tensor.data_ptr,
     Tensor.untyped_storage,
 ]
+_WRONG_DERIVATIVE = {"select_scatter", "index_fill", "index_fill_"}
+"""Ops whose batching rule has the right values only. A test of all operators looks for more."""
 _RULES: dict[Any, _Rule] = {
     F.multi_head_attention_forward: OnePassMode._attention_module,
     Tensor.__bool__: OnePassMode._bool,
@@ -303,4 +305,5 @@ _RULES: dict[Any, _Rule] = {
 @lru_cache(maxsize=4096)
 def _rule_for(func: Any) -> _Rule | None:
     sets_property = _is_property(func) and func.__name__ != "__get__"
-    return OnePassMode._refuse if sets_property or is_custom_op(func) else _RULES.get(func)
+    wrong = getattr(func, "__name__", "").partition(".")[0] in _WRONG_DERIVATIVE
+    return OnePassMode._refuse if sets_property or wrong or is_custom_op(func) else _RULES.get(func)
