@@ -191,11 +191,11 @@ def _conv(
 ) -> LayerCall | None:
     if not input.is_floating_point() or weight.ndim - input.ndim not in (0, 1):
         return None
-    kind = convolution_kind(weight, stride, padding, dilation, groups)
+    kind = _convolution_kind(weight, stride, padding, dilation, groups)
     return LayerCall(Conv(func, (stride, padding, dilation, groups), kind), input, weight, bias)
 
 
-def convolution_kind(
+def _convolution_kind(
     weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Convolution:
     kernel = tuple(weight.shape[2:])

@@ -20,6 +20,7 @@ from torch.utils.data import (
 
 import funcgrad
 from funcgrad.gradients.scan.placing import Placing
+from funcgrad.gradients.scan.plan import own_order, plan, unprepared
 from tests.oracle import backward_rows, flat, unchanged
 from tests.processes import run_ranks
 
@@ -89,6 +90,18 @@ def test_a_loader_that_accelerate_prepared(seedable):
         torch.manual_seed(0)
         firsts.append(next(iter(loader)))
     torch.testing.assert_close(*firsts)
+
+
+def test_ranks_that_shuffle_differently_still_cover_a_prepared_loader():
+    _, data = build()
+    loaders = [
+        unprepared(prepare_data_loader(DataLoader(data, 5, shuffle=True), None, 2, rank))
+        for rank in range(2)
+    ]
+    orders = [own_order(loader, 2) for loader in loaders]
+    shares = [plan(loaders[r], orders[r], r, 2, lambda _: orders).batches for r in range(2)]
+    scanned = torch.cat([indices for share in shares for _, indices in share])
+    assert sorted(scanned.tolist()) == list(range(len(data)))
 
 
 def test_a_shuffling_loader_of_unknown_kind_is_warned_about():

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad.gradients.engine import Unsupported
-from funcgrad.gradients.layers import convolution_kind
+from funcgrad.gradients.layers import Conv, layer_call
 from funcgrad.gradients.rows.factors import Kind, Lookup, Outer, Routed, Term
 from funcgrad.gradients.samples.experts import routed_product, routes
 from funcgrad.pytorch.autograd import in_forward_mode
@@ -192,28 +192,21 @@ class Taps:
         out = func(input, tapped.spare, padding_idx, **options)
         return self._record(tapped.name, Lookup(), input, out, factors)
 
-    def convolution(
-        self,
-        func: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: int = 1,
-    ) -> Tensor | None:
-        tapped = self._weights.get(id(weight))
+    def convolution(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        call = layer_call(func, args, kwargs)
         # Outside a transform each sample may have images of another size.
-        if tapped is None or tapped.transposed or not self._level:
+        if call is None or not isinstance(call.layer, Conv) or not self._level:
             return None
-        out = func(input, tapped.spare, bias, stride, padding, dilation, groups)
+        tapped = self._weights.get(id(call.weight))
+        if tapped is None or tapped.transposed:
+            return None
+        out = func(call.input, tapped.spare, call.bias, *call.layer.options)
+        ndim = tapped.spare.ndim
 
         def factors(x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-            return (g, x) if x.ndim == weight.ndim else (g[None], x[None])
+            return (g, x) if x.ndim == ndim else (g[None], x[None])
 
-        kind = convolution_kind(weight, stride, padding, dilation, groups)
-        return self._record(tapped.name, kind, input, out, factors)
+        return self._record(tapped.name, call.layer.kind, call.input, out, factors)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
