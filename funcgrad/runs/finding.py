@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,3 +30,11 @@ class Outcome:
     """What held, or else why nothing could be checked, by its key in `report.check_details`."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     is_skipped: bool = False
+
+
+def first_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """A fault shows in every step and on every rank. Failures come before warnings."""
+    found: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda own: own.is_warning):
+        found.setdefault((finding.code, finding.where, finding.claims[0]), finding)
+    return tuple(found.values())

@@ -1,0 +1,115 @@
+"""The private PyTorch names through which the recorder sees a training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from funcgrad.pytorch.modes import dispatch_modes, set_dispatch_modes
+from funcgrad.pytorch.registry import TorchName
+
+_RECORDING = "recording a training step"
+_RANKS = "following gradients through collectives"
+
+MODULE_CALL = TorchName("torch.nn.Module.__call__", needed_for=_RECORDING)
+SCALER_STEP = TorchName("torch.amp.GradScaler.step", needed_for="seeing skipped steps")
+TOTAL_NORM = TorchName(
+    "torch.nn.utils.clip_grad._get_total_norm", needed_for="seeing a clip that finds no gradients"
+)
+SCHEDULER = TorchName("torch.optim.lr_scheduler.LRScheduler", needed_for="the check `schedule`")
+_GROUP_BY_NAME = TorchName(
+    "torch.distributed.distributed_c10d._resolve_process_group", needed_for=_RANKS
+)
+NOT_COMPILED = TorchName("torch._disable_dynamo", needed_for=_RECORDING)
+"""Like `torch.compiler.disable`, but it only imports the compiler when the function is called."""
+_IS_BATCHED = TorchName("torch._C._functorch.is_legacy_batchedtensor", needed_for=_RECORDING)
+_FUNCTION_NODE = TorchName("torch.autograd.function.BackwardCFunction", needed_for=_RECORDING)
+
+
+def switch_mode(mode: object, on: bool) -> None:
+    """Put a dispatch mode under all others on this thread, or take it out from wherever it is.
+
+    Unlike `with mode`, this never upsets the order in which the user's own modes are left.
+    """
+    stack = dispatch_modes()
+    others = [other for other in stack if other is not mode]
+    if (len(others) < len(stack)) != on:
+        set_dispatch_modes([mode, *others] if on else others)
+
+
+def is_batched(grad: Any) -> bool:
+    """Whether `is_grads_batched=True` has made it."""
+    return isinstance(grad, Tensor) and _IS_BATCHED.exists and bool(_IS_BATCHED(grad))
+
+
+def saved_tensor(node: Any, name: str) -> Tensor | None:
+    """What a node has saved, unless reading it would run a hook, as under a checkpoint."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is None or getattr(raw, "unpack_hook", True) is not None:
+        return None
+    try:
+        tensor: Tensor | None = getattr(node, f"_saved_{name}")
+    except RuntimeError:  # It was freed or changed. The backward pass will say so itself.
+        return None
+    return tensor
+
+
+def release_saved(node: Any) -> None:
+    """Let go of the tensors that a node has saved, as a pass without `retain_graph` does."""
+    for name in _saved_names(node.__class__):
+        with suppress(RuntimeError):  # It saved nothing there, or has hooks already.
+            saved = getattr(node, name)
+            for raw in saved if isinstance(saved, tuple) else [saved]:
+                raw.register_hooks(lambda _: None, _refuse_second_pass)
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _refuse_second_pass(_: None) -> Tensor:
+    raise RuntimeError("Trying to backward through the graph a second time.")
+
+
+def saved_number(node: Any, name: str) -> Any:
+    """An argument of a node's forward op that is no tensor, or None if it has no such one."""
+    if hasattr(node, f"_raw_saved_{name}"):
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
+def is_python_node(node: Node) -> bool:
+    """Whether an `autograd.Function` made it."""
+    return isinstance(node, _FUNCTION_NODE.value)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
+def without_step_hooks(optimizer: Any) -> None:
+    vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+
+
+def ranks_of(group: Any) -> tuple[int, ...]:
+    """The ranks of a process group, in the form in which a dispatched collective gets it."""
+    if isinstance(group, str):
+        group = _GROUP_BY_NAME(group)
+    elif not isinstance(group, dist.ProcessGroup):
+        group = dist.ProcessGroup.unbox(group)
+    return tuple(dist.get_process_group_ranks(group))
+
+
+def reduction_of(reduce_op: Any) -> str:
+    """As a dispatched collective gets it: "sum", "mean", or "" for any other."""
+    if isinstance(reduce_op, str):
+        return {"sum": "sum", "avg": "mean"}.get(reduce_op.lower(), "")
+    kinds: Sequence[tuple[Any, str]] = ((dist.ReduceOp.SUM, "sum"), (dist.ReduceOp.AVG, "mean"))
+    return next((name for kind, name in kinds if int(kind) == reduce_op.op()), "")

@@ -1,0 +1,98 @@
+"""The place in the user's code that is running, as a report names it.
+
+The recorder asks for it at every event, so what a file or a line is called is worked out once.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import zlib
+from functools import cache, lru_cache
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from funcgrad.pytorch.autograd import called_by_autograd_engine, running_node
+from funcgrad.pytorch.source import is_users
+
+_is_users = cache(is_users)
+_Frames = tuple[tuple[CodeType, int], ...]
+
+
+class Where(NamedTuple):
+    line: str = ""
+    """The innermost one outside PyTorch, as in `transformers/trainer.py:40`."""
+    function: str = ""
+    script_line: str = ""
+    """If that is in an installed package, the line of the user's own code that led there."""
+    stack: int = 0
+    """Equal where the same code was called in the same way, on any rank."""
+
+    def __str__(self) -> str:
+        text = f"{self.line} in {self.function}" if self.function else self.line
+        return f"{text}, from {self.script_line}" if self.script_line else text
+
+
+def here() -> Where:
+    frames = _users_frames(sys._getframe(1))
+    if not frames and running_node() is not None:
+        # A device's backward pass runs in a worker thread, for another thread that waits for it.
+        waiting = filter(_waits_for_backward, sys._current_frames().values())
+        frames = _users_frames(next(waiting, None))
+    return _where(frames)
+
+
+def variable_holding(value: object) -> str:
+    """The name that the user's running code has for an object, if it has one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        path = frame.f_code.co_filename
+        if _is_users(path) and not _package_path(path):
+            for name, held in [*frame.f_locals.items(), *frame.f_globals.items()]:
+                if held is value:
+                    return name
+        frame = frame.f_back
+    return ""
+
+
+def _waits_for_backward(frame: FrameType | None) -> bool:
+    while frame is not None and not called_by_autograd_engine(frame):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _users_frames(frame: FrameType | None) -> _Frames:
+    frames = []
+    while frame is not None:
+        if _is_users(frame.f_code.co_filename):
+            frames.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(frames)
+
+
+@lru_cache(maxsize=4096)
+def _where(frames: _Frames) -> Where:
+    if not frames:
+        return Where()
+    own = [frame for frame in frames if not _package_path(frame[0].co_filename)]
+    script_line = ""
+    if own and own[0] != frames[0]:
+        script_line = _line(*own[0])
+    # By text and not by number: `with no_sync(): ... else: ...` repeats the same lines.
+    texts = [linecache.getline(code.co_filename, n).strip() or str(n) for code, n in frames]
+    function = frames[0][0].co_name
+    if function.startswith("<"):  # The module itself, a lambda or a comprehension.
+        function = ""
+    return Where(_line(*frames[0]), function, script_line, zlib.crc32(ascii(texts).encode()))
+
+
+def _line(code: CodeType, number: int) -> str:
+    path = _package_path(code.co_filename) or os.path.basename(code.co_filename)
+    return f"{path}:{number}"
+
+
+def _package_path(filename: str) -> str:
+    """The path from its package on, for a file that is installed."""
+    _, found, inside = filename.replace(os.sep, "/").rpartition("-packages/")
+    return inside if found else ""

@@ -1,0 +1,1 @@
+"""The recorder: the only code that watches gradients, optimizers and weights."""

@@ -1,0 +1,183 @@
+"""Takes an optimizer's step once more in float64, to see what the weights' dtype made of it.
+
+It knows no formula: a twin of the optimizer steps copies of the weights' first entries. The twin
+must share nothing with the optimizer that its step could change.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.dispatch import Mode, Op, Proceed
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.training import without_step_hooks
+from funcgrad.runs.events import Movement
+from funcgrad.runs.measure import distance
+from funcgrad.state.randomness import RandomState
+
+_ENTRIES = 2**13
+"""Of each weight. A larger one is cut after the rows that hold as many."""
+_BUILT_HERE = {"state", "param_groups", "step", "grad_scale", "found_inf"}
+
+
+@dataclass
+class _Copy:
+    parameter: Tensor
+    rows: int | None
+    before: Tensor
+    state: dict[str, Tensor]
+    exact: Tensor
+    has_gradient: Tensor
+    rate: float
+    peak_rate: float
+
+
+class ExactUpdate:
+    """Make it when the optimizer gets its gradients, and ask for `movements` after its step."""
+
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str], scale: float) -> None:
+        self._optimizer = optimizer
+        self._copies: dict[str, _Copy] = {}
+        twin = _twin_of(optimizer)
+        for group in optimizer.param_groups:
+            own = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+            own |= {key: False for key in ("fused", "foreach", "capturable") if key in own}
+            rate = float(group.get("lr") or 0.0)
+            peaks = [group.get("initial_lr"), group.get("max_lr"), rate]
+            if "initial_lr" not in group:  # A warm-up by hand starts below the rate that was given.
+                peaks.append(optimizer.defaults.get("lr"))
+            peak = max(float(value or 0.0) for value in peaks)
+            own["params"] = [
+                self._copy(parameter, names[id(parameter)], twin, scale, rate, peak)
+                for parameter in group["params"]
+                if parameter.grad is not None and parameter.is_floating_point()
+            ]
+            twin.param_groups.append(own)
+        random, alone = RandomState(), Mode()
+        alone.add(_refuse_collectives)
+        try:
+            with alone:
+                twin.step()
+        finally:
+            random.restore()
+
+    def _copy(
+        self, parameter: Tensor, name: str, twin: Optimizer, scale: float, rate: float, peak: float
+    ) -> Tensor:
+        weight, state = local_tensor(parameter), self._optimizer.state.get(parameter, {})
+        assert parameter.grad is not None
+        grad = local_tensor(parameter.grad)
+        shapes = {local_tensor(t).shape for t in tensors_in(state) if t.numel() > 1}
+        rows = None
+        if weight.numel() > _ENTRIES and shapes <= {weight.shape} and not grad.is_sparse:
+            rows = max(2, _ENTRIES * len(weight) // weight.numel())
+
+        def widened(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return copy.deepcopy(value)
+            if value.numel() == 1 and value.shape != weight.shape:
+                return value.to("cpu", copy=True)
+            return _wide(value, rows)
+
+        exact = _wide(weight, rows)
+        exact.grad = _wide(grad, rows) / scale
+        twin.state[exact].update({key: widened(value) for key, value in state.items()})
+        kept = _like_weight(state, weight, rows)
+        moves = exact.grad.to_dense() != 0
+        self._copies[name] = _Copy(parameter, rows, exact.clone(), kept, exact, moves, rate, peak)
+        return exact
+
+    def movements(self) -> dict[str, Movement]:
+        # An optimizer may take statistics over all its weights, which the twin only has in part.
+        is_whole = all(own.rows is None for own in self._copies.values())
+        is_whole |= type(self._optimizer).__module__.startswith("torch.optim.")
+        is_whole &= all(own.rows is None for own in self._copies.values() if not own.state)
+        keeps_rest = sum(map(_moved_by_chance, self._copies.values())) > 2
+        return {
+            name: self._movement(own, is_whole, keeps_rest)
+            for name, own in self._copies.items()
+            if own.before.numel()
+        }
+
+    def _movement(self, own: _Copy, is_whole: bool, keeps_rest: bool) -> Movement:
+        weight = local_tensor(own.parameter)
+        after, update = _wide(weight, own.rows), own.exact - own.before
+        counts = own.has_gradient & (update != 0)
+        lost = own.exact - after
+        state = _like_weight(self._optimizer.state.get(own.parameter, {}), weight, own.rows)
+        keeps_rest |= any(
+            _holds(now, own.state.get(key), own.exact, lost) for key, now in state.items()
+        )
+        swallowed = needed = error = 0.0
+        if counts.any() and not keeps_rest:
+            spacing = _spacing(own, weight.dtype)
+            swallowed = float((after == own.before)[counts].double().mean())
+            needed = own.rate * float((spacing / 2 / update.abs())[counts].median())
+            # Decay and the step are each rounded, at the size of the old or of the new weight.
+            rounding = 2 * torch.maximum(spacing, torch.finfo(weight.dtype).eps * after.abs())
+            if is_whole:
+                error = distance((lost.abs() - rounding).clamp(min=0)) / distance(update)
+        dtype = str(weight.dtype).removeprefix("torch.")
+        return Movement(dtype, weight.numel(), swallowed, own.rate, needed, own.peak_rate, error)
+
+
+def _twin_of(optimizer: Optimizer) -> Optimizer:
+    twin = object.__new__(type(optimizer))
+    for key, value in vars(optimizer).items():
+        if key in _BUILT_HERE or key.endswith("_hooks"):
+            continue
+        if isinstance(value, Optimizer | nn.Module) or any(t.ndim for t in tensors_in(value)):
+            raise TypeError(f"the optimizer keeps {key} outside its state")
+        vars(twin)[key] = copy.deepcopy(value)
+    vars(twin).update(state=defaultdict(dict), param_groups=[])
+    without_step_hooks(twin)
+    return twin
+
+
+def _refuse_collectives(op: Op, proceed: Proceed) -> Any:
+    if "c10d" in op.func.namespace:
+        raise TypeError("the optimizer communicates")
+    return proceed(op)
+
+
+def _wide(tensor: Tensor, rows: int | None) -> Tensor:
+    values = local_tensor(tensor).detach()
+    if rows is not None:
+        values = values[:rows]
+    return values.cpu().to(torch.float64 if values.is_floating_point() else values.dtype, copy=True)
+
+
+def _like_weight(state: Mapping[str, Any], weight: Tensor, rows: int | None) -> dict[str, Tensor]:
+    tensors = {key: local_tensor(t) for key, t in state.items() if isinstance(t, Tensor)}
+    return {key: _wide(t, rows).double() for key, t in tensors.items() if t.shape == weight.shape}
+
+
+def _spacing(own: _Copy, dtype: torch.dtype) -> Tensor:
+    """From each entry to the next number of its dtype, in the direction of its update."""
+    towards = torch.where(own.exact > own.before, math.inf, -math.inf).to(dtype)
+    return (torch.nextafter(own.before.to(dtype), towards).double() - own.before).abs()
+
+
+def _moved_by_chance(own: _Copy) -> int:
+    """How many entries moved on an update that rounding would drop, as in stochastic rounding."""
+    weight = local_tensor(own.parameter)
+    is_tiny = (own.exact - own.before).abs() < _spacing(own, weight.dtype) / 8
+    moved = _wide(weight, own.rows) != own.before
+    return int((is_tiny & moved & (own.exact != own.before)).sum())
+
+
+def _holds(now: Tensor, before: Tensor | None, exact: Tensor, lost: Tensor) -> bool:
+    """Whether a state tensor keeps what the weights lost: a master copy, or a compensation."""
+    change = now if before is None else now - before
+    gaps = (distance(now, exact), distance(change, lost), distance(change, -lost))
+    return min(gaps) < distance(lost) / 4

@@ -1,0 +1,62 @@
+"""What the owner of a recorder can ask of it, and be told by it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+@dataclass
+class Detail:
+    """What the recorder measures besides passes, writes and updates. It may change at any time."""
+
+    follows_all_ops: bool = False
+    """Otherwise it sees no op from a module's call until the end of the next backward pass."""
+    weighs_terms: bool = False
+    compares_ranks: bool = False
+    """Sketches of inputs, gradients and weights, where there are other ranks."""
+    checks_weights: bool = False
+    """Whether each update is followed by a look for NaNs, and for master weights left behind."""
+    replays_updates: bool = False
+    shares: bool = False
+    """Each term's own gradient, at the cost of a backward pass for each."""
+    couples: bool = False
+    """Whether to find the samples that one sample's loss depends on, at the cost of a pass."""
+
+
+class Listener:
+    """Each method is called at the moment that it names, in the thread that trains."""
+
+    def optimizer_made(self, optimizer: Optimizer) -> None: ...
+
+    def module_called(self, module: nn.Module, arguments: Any) -> None:
+        """From outside any other module, with gradients on or off."""
+
+    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None: ...
+
+    def backward_reenters(self) -> None: ...
+
+    def pulled_back(self) -> None:
+        """The extra passes that `Detail.shares` and `Detail.couples` ask for have run."""
+
+    def gradients_handed(
+        self, weights: Mapping[str, Tensor], optimizer: Optimizer | None, scale: float, call: int
+    ) -> None:
+        """These weights are about to be updated from their `.grad`, divided by `scale`.
+
+        Without an optimizer, that is done by hand. `call` counts the calls of a closure.
+        """
+
+    def weights_updated(self, weights: Mapping[str, Tensor], optimizer: Optimizer | None) -> None:
+        """After the update, and before its event."""
+
+    def step_ended(self, is_void: bool) -> bool:
+        """Whether it counts as a step. A void one was turned down by a GradScaler."""
+        return not is_void
+
+    def step_begins(self) -> None:
+        """The step counter has moved on."""

@@ -1,0 +1,311 @@
+"""Reads the terms of a loss off its graph, and weighs them while the backward pass runs.
+
+From the root, the walk goes through sums and other arithmetic on single numbers. It stops at the
+nodes that reduce a tensor: those are the terms. Hooks there see each entry's weight after all
+divisors and the loss scale. The hooks return nothing, so the gradient stays as it is.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from funcgrad.pytorch.autograd import custom_function, output_shapes
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.training import is_python_node, saved_number, saved_tensor
+from funcgrad.pytorch.where import Where
+from funcgrad.runs.events import Term
+from funcgrad.runs.measure import unit_roundoff
+
+Edge = tuple[Node, int]
+
+_RESHAPES = {
+    *("View", "UnsafeView", "ReshapeAlias", "Reshape", "Squeeze", "Unsqueeze", "T", "Transpose"),
+    *("Permute", "Clone", "ToCopy", "Alias", "Neg", "AsStrided"),
+}
+_MASKS = {"MaskedFill", "Where", "Index", "MaskedSelect", "Slice"}
+_SCALINGS = {"Mul", "Div"}
+_CONTAINERS = {"Stack", "Cat", "CopySlices", "Copy", "Expand", "Select", "Unbind", "Gather"}
+_LINEAR = {*_RESHAPES, *_MASKS, *_CONTAINERS, "Add", "Sub", "Rsub", "Sum", "Mean"}
+_FEW = 4096
+"""The most numbers that a tensor of collected losses may hold."""
+_MEAN, _SUM = 1, 2
+"""The values of a loss function's `reduction`, as ATen has them."""
+_NAMES = {"nll_loss": "cross_entropy", "nll_loss2_d": "cross_entropy"}
+
+
+def kind_of(node: Node) -> str:
+    """`Mul` for `MulBackward0`."""
+    return node.name().rpartition("::")[2].partition("Backward")[0]
+
+
+def op_of(node: Node) -> str:
+    """The name of the function that made a node, as PyTorch spells it."""
+    function = custom_function(node)
+    if function is not None:
+        return function.__name__
+    words = re.sub(r"(?<!^)(?=[A-Z])", "_", kind_of(node)).lower()
+    return words.removeprefix("native_").removeprefix("cudnn_")
+
+
+def inputs_of(node: Node) -> list[Edge]:
+    return [(child, index) for child, index in node.next_functions if child is not None]
+
+
+def shape_of(edge: Edge) -> tuple[int, ...]:
+    return output_shapes(edge[0])[edge[1]]
+
+
+def _is_linear(node: Node) -> bool:
+    kind = kind_of(node)
+    if kind == "Div":
+        return node.next_functions[0][0] is not None and len(inputs_of(node)) == 1
+    return kind in _LINEAR or (kind == "Mul" and len(inputs_of(node)) == 1)
+
+
+def _constant_of(node: Node) -> float:
+    """The Python number by which a node multiplies. Those are saved as float64 or int64."""
+    if kind_of(node) != "Mul":
+        return 1.0
+    number = saved_number(node, "other")
+    tensor = saved_tensor(node, "other") if len(inputs_of(node)) == 1 else None
+    if tensor is not None and not tensor.ndim and tensor.dtype in (torch.float64, torch.int64):
+        number = tensor.item()
+    return abs(number) if isinstance(number, int | float) else 1.0
+
+
+def _losses_in(edge: Edge) -> list[Edge]:
+    """The single numbers that a small tensor only collects, as a stack of losses does."""
+    found, stack, seen = [], [edge], {edge}
+    while stack:
+        own = stack.pop()
+        node, shape = own[0], shape_of(own)
+        if not shape and not hasattr(node, "variable"):
+            found.append(own)
+        elif math.prod(shape) <= _FEW and _is_linear(node):
+            new = [child for child in inputs_of(node) if child not in seen]
+            seen.update(new)
+            stack += new
+        elif shape:
+            return []
+    return found
+
+
+@dataclass
+class Level:
+    """The gradient at the reduction's input, or at a tensor before that."""
+
+    shape: tuple[int, ...]
+    count: int
+    total: float
+    is_uniform: bool
+    edge: Edge
+    heaviest: int
+    """The entry that has the largest gradient."""
+    like: Tensor
+    """An empty tensor with that gradient's dtype and device."""
+
+
+@dataclass
+class FoundTerm:
+    node: Node
+    index: int
+    coefficient: float
+    is_linear: bool
+    arrived: Tensor | None = None
+    """The gradient of the term itself, which is its weight in the loss."""
+    levels: list[Level] = field(default_factory=list)
+    size: float | None = None
+
+
+def find_terms(root: Edge) -> list[FoundTerm]:
+    terms, seen = [], set()
+    stack = [(root, 1.0, True)]
+    while stack:
+        edge, coefficient, is_linear = stack.pop()
+        node = edge[0]
+        if edge in seen or hasattr(node, "variable"):
+            continue
+        seen.add(edge)
+        inputs = inputs_of(node)
+        is_wrapper = is_python_node(node) and len(inputs) == len(output_shapes(node))
+        if is_wrapper and not shape_of(inputs[edge[1]]) and not _is_compiled(node):
+            inputs = [inputs[edge[1]]]  # DDP, FSDP and module hooks pass their outputs through one.
+        elif is_python_node(node):
+            terms.append(FoundTerm(*edge, coefficient, is_linear))
+            continue
+        if any(map(shape_of, inputs)):
+            inputs = _losses_in(inputs[0]) if len(inputs) == 1 and _is_linear(node) else []
+        if not inputs:
+            terms.append(FoundTerm(*edge, coefficient, is_linear))
+        is_linear &= is_wrapper or _is_linear(node)
+        coefficient *= _constant_of(node)
+        stack += [(child, coefficient, is_linear) for child in reversed(inputs)]
+    return terms
+
+
+def _is_compiled(node: Node) -> bool:
+    return node.name().startswith("CompiledFunction")
+
+
+def terms_of(root: Edge) -> list[FoundTerm]:
+    """For a loss of any shape with one entry. A larger root is no loss, and has no terms."""
+    if not shape_of(root):
+        return find_terms(root)
+    if math.prod(shape_of(root)) > 1:
+        return []
+    return [term for edge in _losses_in(root) for term in find_terms(edge)]
+
+
+def _chain(node: Node) -> Iterator[Node]:
+    """A mean or a sum, and the masks and factors that are applied to its entries before."""
+    yield node
+    while kind_of(node) in ("Mean", "Sum", *_RESHAPES, *_MASKS, *_SCALINGS):
+        node = inputs_of(node)[0][0]
+        is_entrywise = kind_of(node) in (*_RESHAPES, *_MASKS, *_SCALINGS)
+        if not is_entrywise or len(inputs_of(node)) != 1 or not _is_linear(node):
+            return
+        yield node
+
+
+def weigh(term: FoundTerm, hooks: ExitStack) -> None:
+    """Register the hooks that fill in the term during the backward pass."""
+    node = term.node
+    hooks.enter_context(node.register_prehook(partial(_note_weight, term)))
+    if kind_of(node) in ("Mean", "Sum"):
+        for own in _chain(node):
+            hooks.enter_context(own.register_hook(partial(_note_level, term, own)))
+    elif saved_number(node, "reduction") is not None:
+        hooks.enter_context(node.register_hook(partial(_note_loss_function, term, node)))
+
+
+def _note_weight(term: FoundTerm, grads: Sequence[Tensor | None]) -> None:
+    term.arrived = grads[term.index]
+
+
+def _first(grads: Sequence[Tensor | None]) -> Tensor | None:
+    return next((local_tensor(grad) for grad in grads if grad is not None), None)
+
+
+def _note_level(term: FoundTerm, node: Node, sent: Sequence[Tensor | None], _: object) -> None:
+    grad = _first(sent)
+    if grad is None or grad.layout != torch.strided or grad.is_nested or not grad.numel():
+        return
+    with unobserved():
+        sizes = grad.abs().float()
+        peak, heaviest = sizes.flatten().max(0)
+        numbers = torch.stack([sizes.count_nonzero(), sizes.sum(), peak, (sizes == peak).sum()])
+        count, total, largest, at_peak = numbers.tolist()
+        entry = inputs_of(node)[0], int(heaviest), grad.new_empty(0)
+    is_uniform = count == at_peak
+    total = count * largest if is_uniform else total
+    term.levels.append(Level(tuple(grad.shape), round(count), total, is_uniform, *entry))
+
+
+def _note_loss_function(
+    term: FoundTerm, node: Node, sent: Sequence[Tensor | None], _: object
+) -> None:
+    """Such as `mse_loss`, which reduces by itself. Its gradient holds more than the weights."""
+    grad = _first(sent)
+    if grad is None or term.arrived is None or not grad.numel():
+        return
+    with unobserved():
+        shape, count, heaviest = tuple(grad.shape), grad.numel(), 0
+        if kind_of(node).startswith("NllLoss"):
+            count, term.size, heaviest = _targets(node, grad)
+            shape = (shape[0], *shape[2:]) if grad.ndim > 1 else ()
+        weight = abs(float(local_tensor(term.arrived)))
+        entry = inputs_of(node)[0], heaviest, grad.new_empty(0)
+    if saved_number(node, "reduction") == _SUM:
+        weight *= count if term.size is None else term.size
+    term.levels.append(Level(shape, count, weight if count else 0.0, True, *entry))
+
+
+def _targets(node: Node, grad: Tensor) -> tuple[int, float | None, int]:
+    """How many are not ignored, their class weights' sum, and the place of one in the input."""
+    target, total = saved_tensor(node, "target"), saved_tensor(node, "total_weight")
+    if target is None or total is None or grad.ndim != 2:
+        count = int(grad.count_nonzero())
+        return count, None if total is None else _size(node, total, count), int(grad.abs().argmax())
+    target, ignored = local_tensor(target), saved_number(node, "ignore_index")
+    counts = target != (ignored - 2**64 if ignored >= 2**63 else ignored)  # Saved without a sign.
+    row, count = int(counts.int().argmax()), int(counts.sum())
+    return count, _size(node, total, count), row * grad.shape[1] + max(int(target[row]), 0)
+
+
+def _size(node: Node, total: Tensor, count: int) -> float:
+    """In half precision, PyTorch's own count is rounded."""
+    return count if saved_tensor(node, "weight") is None else float(local_tensor(total))
+
+
+def as_event(term: FoundTerm, where_of: Callable[[Node], Where]) -> Term:
+    node, op = term.node, op_of(term.node)
+    common = _NAMES.get(op, op), where_of(node)
+    if term.arrived is None:  # The pass never got there.
+        return Term(*common, "other", 0, weight=0.0)
+    with unobserved():
+        weight = float(local_tensor(term.arrived).abs().sum())
+    if not term.levels:
+        kind: Literal["opaque", "other"] = "opaque" if is_python_node(node) else "other"
+        if _is_compiled(node):
+            common = "compiled code", where_of(node)
+        return Term(
+            *common, kind, 0, weight=weight, coefficient=term.coefficient, is_linear=term.is_linear
+        )
+    first, level = term.levels[0], _entries(term.levels)
+    is_mean = kind_of(node) == "Mean" or saved_number(node, "reduction") == _MEAN
+    size = level.count if term.size is None else term.size
+    others = [own.total for own in term.levels if own is not level]
+    if not is_mean:
+        others += [first.total / math.prod(first.shape[i:]) for i in range(1, len(first.shape))]
+    return Term(
+        *common,
+        kind="mean" if is_mean else "sum",
+        count=level.count,
+        size=size,
+        weight=level.total,
+        reduced_weight=None if level is first or not first.count else first.total / first.count,
+        other_weights=tuple(others),
+        coefficient=term.coefficient,
+        shape=level.shape,
+        is_linear=term.is_linear,
+        unit=max(unit_roundoff(t.dtype) for t in (term.arrived, level.like)),
+        broadcasts=_broadcasts(node, first.shape),
+    )
+
+
+def _entries(levels: Sequence[Level]) -> Level:
+    """The last level at which all entries that count weigh the same.
+
+    Beyond it they have weights of their own. One entry alone cannot show that, so its factor is
+    taken to be such a weight.
+    """
+    chosen = levels[0]
+    for level in levels[1:]:
+        is_unchanged = math.isclose(level.total * chosen.count, chosen.total * level.count)
+        if not level.is_uniform or not (level.count != 1 or is_unchanged):
+            break
+        chosen = level
+    return chosen
+
+
+def _broadcasts(node: Node, shape: tuple[int, ...]) -> bool:
+    """Whether N values became N x N entries by meeting a constant, as [N] does with [N, 1]."""
+    if len(shape) != 2 or shape[0] != shape[1] or shape[0] < 2 or kind_of(node).startswith("Nll"):
+        return False
+    inputs = inputs_of(node)
+    while len(inputs) == 1 and shape_of(inputs[0]) == shape:
+        node = inputs[0][0]
+        inputs = inputs_of(node)
+    is_entrywise = kind_of(node) in ("Expand", "Add", "Sub", "Mul", "Div")
+    return is_entrywise and len(inputs) == 1 and shape_of(inputs[0]) in (shape[:1], (shape[0], 1))

@@ -1,0 +1,316 @@
+"""The recorder: turns a running training loop into events.
+
+`compare`, `audit` and `watch` all use it. It hears of module calls, backward passes and updates
+from `record.patches`, and of ops from a dispatch mode. It must leave the training as it is: no
+value, no random number and no order of operations may change.
+"""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import EngineCall, running_node
+from funcgrad.pytorch.dispatch import Mode, Op, Proceed
+from funcgrad.pytorch.dtensor import is_dtensor
+from funcgrad.pytorch.graph import nodes_under
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.tensors import version
+from funcgrad.pytorch.training import is_python_node, switch_mode
+from funcgrad.pytorch.where import here
+from funcgrad.record import pullbacks
+from funcgrad.record.contents import ZEROS, Contents, added
+from funcgrad.record.forward_log import ForwardLog
+from funcgrad.record.gradient_flow import GradientFlow
+from funcgrad.record.leaves import Leaves
+from funcgrad.record.listener import Detail, Listener
+from funcgrad.record.names import Names
+from funcgrad.record.passes import Pass, accumulators_in, edges_of, optional
+from funcgrad.record.updates import Updates
+from funcgrad.record.weights import has_other_ranks, small_sketch
+from funcgrad.runs.events import Backward, Event, Forward, Share, Term
+from funcgrad.runs.measure import unit_roundoff
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+
+
+@dataclass
+class _Running:
+    """The backward pass in progress."""
+
+    own: Pass
+    hooks: ExitStack
+    reached: dict[str, Tensor]
+
+
+class Recorder:
+    def __init__(
+        self, parameters: Callable[[], Mapping[str, Tensor]], listener: Listener, detail: Detail
+    ) -> None:
+        self.events: list[Event] = []
+        self.detail = detail
+        self.mode = Mode()
+        self.mode.add(self)
+        self._has_own_mode = True
+        self.is_busy = False
+        """Whether the code that runs is funcgrad's own."""
+        self.names = Names(parameters)
+        self.flow = GradientFlow(self.events)
+        self.leaves = Leaves(self.flow)
+        self.updates = Updates(self)
+        self.forward = ForwardLog()
+        self.computed_in: dict[torch.dtype, None] = {}
+        self.passes = 0
+        self.communicates = False
+        self.listener = listener
+        self._running: _Running | None = None
+        self._gathers = False
+        """Whether weights or activations are gathered, which a second pass would do again."""
+
+    @property
+    def in_backward(self) -> bool:
+        return self._running is not None
+
+    @property
+    def unit(self) -> float:
+        """Unit roundoff of the narrowest dtype in which a product was computed."""
+        return max(map(unit_roundoff, [torch.float32, *self.computed_in]))
+
+    def listen(self, between_passes: bool) -> None:
+        """Switch the mode as suits this part of the step, on this thread."""
+        if not self.in_backward:
+            is_wanted = between_passes or self.detail.follows_all_ops
+            switch_mode(self.mode, self._has_own_mode and is_wanted)
+
+    @contextmanager
+    def as_hook_of(self, mode: Mode, exact: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """For as long as another mode is on, which gives the `exact` value of a tensor."""
+        mode.add(self)
+        plain, self.flow.exact = self.flow.exact, exact
+        self._has_own_mode = False
+        self.listen(between_passes=False)
+        try:
+            yield
+        finally:
+            self.flow.exact, self._has_own_mode = plain, True
+
+    def __call__(self, op: Op, proceed: Proceed) -> Any:
+        """A hook for every op."""
+        if self.is_busy or self.updates.is_inside_optimizer:
+            return proceed(op)
+        if "c10d" in op.func.namespace:
+            self.communicates = True
+            self._gathers |= "gather" in op.name
+        node = running_node()
+        if node is not None and not (hasattr(node, "variable") or is_python_node(node)):
+            return proceed(op)  # It only sends gradients on towards the leaves.
+        follows = not op.is_view and bool(self.flow) and self.flow.follows(op)
+        if follows and op.written and self.updates.is_by_hand(op):
+            return proceed(op)
+        result = proceed(op)
+        if follows:
+            self.flow.see(op, result)
+        elif node is None and not self.in_backward:
+            self.forward.see(op, result)
+            if op.name in _PRODUCTS and op.args[0].is_floating_point():
+                self.computed_in[op.args[0].dtype] = None
+        return result
+
+    def flush(self) -> None:
+        """Write down what has happened to the gradients since the last event."""
+        self.leaves.note_clears()
+        self.flow.flush()
+
+    def module_call(self, module: nn.Module, arguments: Any, run: Callable[[], Any]) -> Any:
+        """Around the outermost call of a module that has parameters."""
+        self.updates.settle()
+        self.listener.module_called(module, arguments)
+        if not torch.is_grad_enabled():
+            return run()
+        self.listen(between_passes=False)
+        self.updates.check_copied_back()
+        where = here()
+        with unobserved():
+            inputs = [t for t in tensors_in(arguments) if t.ndim and not t.is_nested]
+            shape = tuple(inputs[0].shape) if inputs else ()
+            digest = _digest(inputs) if self.detail.compares_ranks and has_other_ranks() else ""
+            self.leaves.note_inputs(inputs)
+            if self.detail.couples:
+                self.forward.follow_samples(t for t in inputs if t.shape[0] == shape[0])
+            buffers = _buffers(module) if self.detail.follows_all_ops else {}
+        self.forward.mark(where, shape)
+        result = run()
+        changed = tuple(name for name, (b, before) in buffers.items() if version(b) != before)
+        self.events.append(Forward(shape[0] if shape else 0, digest, where, changed))
+        return result
+
+    def backward_call(self, call: EngineCall) -> Any:
+        """Around the engine."""
+        roots, inputs, accumulates, run = call.roots, call.inputs, call.accumulates, call.run
+        if self._running is not None:  # A reentrant checkpoint's pass is part of the outer one.
+            self.listener.backward_reenters()
+            nodes = nodes_under(node for node, _ in edges_of(roots))
+            found = [(n, leaf) for n, leaf in accumulators_in(nodes) if self._is_weight(leaf)]
+            self._watch_leaves(self._running, found if accumulates else [])
+            return run()
+        self.updates.settle()
+        self.listener.backward_begins(roots, accumulates)
+        self.listen(between_passes=False)
+        self.passes += 1
+        own = Pass(self.passes, roots, self.forward)
+        self.forward.note_differentiated(own.nodes)
+        found = accumulators_in(own.nodes)
+        if inputs:
+            asked = set(map(id, inputs))
+            found = [(node, leaf) for node, leaf in found if id(leaf) in asked]
+        self.updates.note_new_leaves([leaf for _, leaf in found])
+        self.flush()
+        stale = self.updates.stale_in(own)
+        running = _Running(own, ExitStack(), {})
+        pulls_back = accumulates and self._will_pull_back(own, [leaf for _, leaf in found])
+        try:
+            with running.hooks:
+                self._running, self.flow.in_backward = running, True
+                if self.detail.weighs_terms:
+                    own.weigh_terms(running.hooks)
+                self._watch_leaves(running, found, accumulates)
+                result = run(keep_graph=pulls_back)
+        finally:
+            self._running, self.flow.in_backward = None, False
+        self._end_pass(
+            running, dict(zip(map(id, inputs), result or (), strict=False)), accumulates, stale
+        )
+        if accumulates and (self.detail.couples or self.detail.shares):
+            self._pull_back(own, couples=pulls_back and self.detail.couples)
+        if pulls_back and not call.keeps_graph:
+            own.free_graph()
+        self.forward.mark(own.where)
+        self.listen(between_passes=True)
+        self.updates.end_deferred_step()
+        return result
+
+    def _is_weight(self, leaf: Tensor) -> bool:
+        return isinstance(leaf, nn.Parameter) or self.updates.is_optimized(leaf)
+
+    def _will_pull_back(self, own: Pass, leaves: list[Tensor]) -> bool:
+        detail = self.detail
+        if not (detail.couples or detail.shares) or self._gathers:
+            return False
+        if any(map(is_dtensor, leaves)) or not pullbacks.can_run_again(own.nodes):
+            return False
+        if not detail.shares:
+            return True
+        starts = {id(p): start for p, start in self.names.starts(filter(self._is_weight, leaves))}
+        return own.plan_shares(leaves, starts) or detail.couples
+
+    def _pull_back(self, own: Pass, couples: bool) -> None:
+        self.is_busy = True
+        try:
+            self.events += own.pulled_back(couples, self.unit)
+            self.forward.stop_following()
+        finally:
+            self.is_busy = False
+        self.listener.pulled_back()
+
+    def _watch_leaves(
+        self, running: _Running, found: Sequence[tuple[Node, Tensor]], accumulates: bool = True
+    ) -> None:
+        names = self.names.of([leaf for _, leaf in found])
+        for name, (node, leaf) in zip(names, found, strict=True):
+            running.reached[name] = leaf
+            self.leaves.before_pass(name, leaf)
+            if accumulates and (self.detail.follows_all_ops or self.detail.shares):
+                hook = partial(self._deliver, running.own, name, weakref.ref(leaf))
+                running.hooks.enter_context(node.register_prehook(hook))
+
+    def _deliver(self, own: Pass, name: str, ref: Any, grads: Sequence[Tensor | None]) -> None:
+        grad, leaf = grads[0], ref()
+        if grad is None or leaf is None:
+            return
+        # A weight in several reentrant checkpoints gets its gradient in several pieces.
+        is_again = own.number in (self.flow.contents(leaf.grad) or ZEROS).passes
+        self.flow.put(grad, ZEROS if is_again else _fresh(own, name))
+        own.receive(name, leaf, grad, self.detail.compares_ranks and has_other_ranks())
+
+    def _end_pass(
+        self,
+        running: _Running,
+        returned: Mapping[int, Any],
+        accumulates: bool,
+        stale: Sequence[str],
+    ) -> None:
+        own, reached = running.own, running.reached
+        for name, leaf in reached.items():
+            if not accumulates:
+                self.leaves.note_inputs([] if self._is_weight(leaf) else [leaf])
+                if isinstance(returned.get(id(leaf)), Tensor):
+                    self.flow.put(returned[id(leaf)], _fresh(own, name))
+            elif leaf.grad is not None:
+                self._account_for(own, name, leaf)
+        # The leaves of FSDP's graph are gathered copies. What it trains are these.
+        shards = {k: p for k, p in self.names.parameters if is_dtensor(p) and p.grad is not None}
+        for name, shard in shards.items() if accumulates else ():
+            if name not in reached:
+                self.leaves.before_pass(name, shard)
+                self._account_for(own, name, shard)
+        self.leaves.after_pass()
+        self.flow.flush()
+        passing = frozenset(
+            name
+            for name, leaf in reached.items()
+            if not (
+                self._is_weight(leaf) or self.leaves.persists(name, self.updates.counter.number)
+            )
+            or (accumulates and leaf.grad is None and not self.names.is_in_model(leaf))
+        )
+        terms: tuple[Term, ...] = ()
+        loss = None
+        with optional("weigh the terms of the loss"):
+            terms, loss = own.terms(), own.loss()
+        names = frozenset([*reached, *(shards if accumulates else ())])
+        self.events.append(
+            Backward(
+                own.number, names, terms, own.forward, own.where, loss, accumulates, passing,
+                tuple(stale), own.delivered,
+            )
+        )  # fmt: skip
+
+    def _account_for(self, own: Pass, name: str, leaf: Tensor) -> None:
+        """Where the ops that wrote `.grad` were not seen, the pass is taken to have added to it."""
+        assert leaf.grad is not None
+        was_seen = self.detail.follows_all_ops and not leaf.grad.is_sparse
+        if not was_seen or self.flow.contents(leaf.grad) is None:
+            self.flow.put(leaf.grad, added([self.leaves.held_before(name), _fresh(own, name)]))
+
+
+def _fresh(own: Pass, name: str) -> Contents:
+    return Contents((Share(own.number),), frozenset([name]))
+
+
+def _digest(inputs: Sequence[Tensor]) -> str:
+    plain = [tensor for tensor in inputs if tensor.layout == torch.strided]
+    sketches = [
+        small_sketch(t if t.is_floating_point() else t.float()) for t in plain if not t.is_complex()
+    ]
+    return f"{zlib.crc32(repr(sketches).encode()):08x}" if sketches else ""
+
+
+def _buffers(module: nn.Module) -> dict[str, tuple[Tensor, int]]:
+    """Those that could hold weights of a kind, such as a spectral norm's vectors."""
+    return {
+        f"{path}.{name}".lstrip("."): (buffer, version(buffer))
+        for path, own in module.named_modules()
+        if not hasattr(own, "running_mean")
+        for name, buffer in own.named_buffers(recurse=False)
+        if buffer.is_floating_point() and buffer.ndim and not buffer.is_inference()
+    }

@@ -1,0 +1,54 @@
+"""Sees learning-rate schedulers move on, whichever `step` method moves them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from funcgrad.pytorch.registry import patched
+from funcgrad.pytorch.training import SCHEDULER
+from funcgrad.pytorch.where import here
+from funcgrad.runs.events import Event, SchedulerStep
+
+_LOOKS = (0, 1, 2, 10, 100, 1000, 100_000)
+
+
+def scheduler_steps(
+    events: list[Event], number_of: Callable[[Optimizer], int]
+) -> AbstractContextManager[None]:
+    """All of them count their steps in `last_epoch`. One that jumps is moved by hand."""
+    known, numbers = WeakIdKeyDictionary(), count()
+
+    def set_attribute(scheduler: Any, name: str, value: Any) -> None:
+        old = vars(scheduler).get(name)
+        object.__setattr__(scheduler, name, value)
+        optimizer = vars(scheduler).get("optimizer")
+        is_step = name == "last_epoch" and type(value) is type(old) is int and value == old + 1
+        if not is_step or optimizer is None:
+            return
+        is_first = scheduler not in known and value == 0
+        if scheduler not in known:
+            known[scheduler] = next(numbers), _is_constant(scheduler)
+        number, is_constant = known[scheduler]
+        kind = type(scheduler).__name__
+        events.append(
+            SchedulerStep(number, number_of(optimizer), kind, here(), is_first, is_constant)
+        )
+
+    return patched(SCHEDULER.value, "__setattr__", set_attribute)
+
+
+def _is_constant(scheduler: Any) -> bool:
+    """Trainers make such a scheduler where the user asks for none."""
+    functions = getattr(scheduler, "lr_lambdas", None)
+    if functions is None:
+        return getattr(scheduler, "gamma", getattr(scheduler, "factor", None)) == 1
+    try:
+        return all(len({function(step) for step in _LOOKS}) == 1 for function in functions)
+    except Exception:  # A schedule may be a list that ends.
+        return False

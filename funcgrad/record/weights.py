@@ -1,0 +1,104 @@
+"""What the recorder measures of weights and gradients around an update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.record.memory_map import storage_of
+from funcgrad.runs.events import Replica, Sketch
+from funcgrad.runs.measure import combined, distance, sketch
+from funcgrad.runs.shards import part_of
+
+_WIDTH = 61
+"""Enough to tell two ranks' tensors apart, and to fit one factor."""
+_SAMPLE = 64
+
+
+def has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def small_sketch(tensor: Tensor | None) -> Sketch:
+    return () if tensor is None else tuple(sketch(local_tensor(tensor), width=_WIDTH).tolist())
+
+
+def norm_of(tensors: Iterable[Tensor]) -> float:
+    """Of this rank's parts. It is only infinite or NaN if an entry is."""
+    plain = [local_tensor(t) for t in tensors]
+    plain = [t.coalesce().values() if t.is_sparse else t for t in plain]
+    norm = float(torch.nn.utils.get_total_norm(plain)) if plain else 0.0
+    return norm if math.isfinite(norm) else combined(map(distance, plain))
+
+
+def nonfinite_after(weights: Mapping[str, Tensor], optimizer: Optimizer | None) -> tuple[str, ...]:
+    tensors = dict(weights)
+    states = {} if optimizer is None else optimizer.state
+    for name, weight in weights.items():
+        for key, value in states.get(weight, {}).items():
+            if isinstance(value, Tensor) and value.is_floating_point() and value.ndim:
+                tensors[f"{key} of {name}"] = value
+    if math.isfinite(norm_of(tensors.values())):
+        return ()
+    return tuple(name for name, tensor in tensors.items() if not math.isfinite(norm_of([tensor])))
+
+
+def replica_before(weight: Tensor, scale: float) -> Replica:
+    values = local_tensor(weight).detach()
+    is_constant = not values.numel() or bool((values == values.flatten()[0]).all())
+    gradient = tuple(value / scale for value in small_sketch(weight.grad))
+    if weight.grad is not None and part_of(weight.grad).term:
+        gradient = ()  # A DTensor that the ranks have yet to add up.
+    return Replica(part_of(weight), small_sketch(weight), gradient, (), is_constant)
+
+
+def sample_of(tensor: Tensor) -> Tensor | None:
+    """A few entries from all over it. None while it has no memory, as between FSDP's gathers."""
+    storage = storage_of(tensor)
+    values = local_tensor(tensor).detach()
+    if storage is None or not storage.nbytes() or not values.numel() or not values.is_contiguous():
+        return None
+    return values.view(-1)[:: max(1, values.numel() // _SAMPLE)].clone()
+
+
+@dataclass
+class MasterCopies:
+    """Weights whose gradients an optimizer has applied to other tensors."""
+
+    leaves: dict[str, tuple[Tensor, Tensor]]
+    """Each with a sample of its values before the update."""
+    masters: list[tuple[Tensor, Tensor]]
+
+    @staticmethod
+    def of(leaves: Mapping[str, Tensor], masters: Sequence[Tensor]) -> MasterCopies | None:
+        own = {name: (leaf, sample_of(leaf)) for name, leaf in leaves.items()}
+        kept = {name: (leaf, old) for name, (leaf, old) in own.items() if old is not None}
+        sampled = [(master, old) for master in masters if (old := sample_of(master)) is not None]
+        return MasterCopies(kept, sampled) if kept and len(kept) == len(own) else None
+
+    def stale(self) -> tuple[str, ...]:
+        """All of them, if none has changed although the masters have moved by enough to show."""
+        if not all(_is_unchanged(leaf, old, old.dtype) for leaf, old in self.leaves.values()):
+            return ()
+        dtype = next(iter(self.leaves.values()))[1].dtype
+        moved = sum(_changes(master, old, dtype) for master, old in self.masters)
+        return tuple(self.leaves) if moved > 8 else ()
+
+
+def _changes(tensor: Tensor, old: Tensor, dtype: torch.dtype) -> int:
+    new = sample_of(tensor)
+    if new is None or new.shape != old.shape:
+        return 0
+    return int((new.to(old.device, dtype) != old.to(dtype)).sum())
+
+
+def _is_unchanged(tensor: Tensor, old: Tensor, dtype: torch.dtype) -> bool:
+    new = sample_of(tensor)
+    return new is not None and new.shape == old.shape and not _changes(tensor, old, dtype)
