@@ -9,9 +9,11 @@ __version__ = "0.1.0"
 _HOMES = {
     "Accumulator": "summation.accumulator",
     "Cause": "report.data",
+    "Check": "report.data",
     "EngineError": "gradients.engine",
     "FallbackWarning": "gradients.engine",
     "Gradients": "gradients.rows.result",
+    "LossTerm": "report.data",
     "Report": "report.data",
     "Scan": "gradients.scan.result",
     "ScriptError": "auditing.error",
@@ -62,6 +64,8 @@ if TYPE_CHECKING:
     from funcgrad.gradients.uses import parameter_uses as parameter_uses
     from funcgrad.pytorch.registry import TorchVersionError as TorchVersionError
     from funcgrad.report.data import Cause as Cause
+    from funcgrad.report.data import Check as Check
+    from funcgrad.report.data import LossTerm as LossTerm
     from funcgrad.report.data import Report as Report
     from funcgrad.report.data import Verdict as Verdict
     from funcgrad.summation.accumulator import Accumulator as Accumulator

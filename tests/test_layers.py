@@ -6,7 +6,7 @@ import funcgrad
 PACKAGE = Path(funcgrad.__file__).parent
 BOTTOM = dict.fromkeys(["summation", "state", "report", "ranks", "inputs", "pytorch"], 0)
 UPPER = [
-    *("gradients", "runs", "record", "replay", "sources", "auditing", "judge", "rules"),
+    *("gradients", "runs", "rules", "record", "replay", "sources", "auditing", "judge"),
     *("causes", "checks watching", "cli"),
 ]
 LAYERS = {**BOTTOM, **{name: i for i, names in enumerate(UPPER, 1) for name in names.split()}}

@@ -25,15 +25,16 @@ class Alignment:
 
 
 def align(script: Script, other: Script) -> Alignment:
-    """Scout both. `script` has the say, unless `other` can only hold its weights rounded."""
+    """Start `other`. `script` has the say, unless `other` can only hold its weights rounded."""
     alignment = Alignment()
-    script.run_first()
     other.run_first(script.first_run.whole_weights)
+    if not other.first_run.has_run:
+        return alignment
     _align_weights(script, other, alignment)
     _align_samples(script, other, alignment)
     for side in (script, other):
         step = side.first_run
-        draws = any(survey.draws and not survey.calmed for survey in step.surveys)
+        draws = any(survey.draws and not survey.has_loader for survey in step.surveys)
         if draws or step.obstacle == "random collator" or any(r.python_draws for r in step.records):
             alignment.doubts.append(
                 f"During the step or while collating, {side.name} draws random numbers that "

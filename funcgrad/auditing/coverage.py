@@ -1,57 +1,87 @@
-"""What an audit looked at, and what it did not."""
+"""What an audit looked at, and what it noticed on the side."""
 
 from __future__ import annotations
 
 from funcgrad.auditing.regroup import distinct, samples_of
 from funcgrad.auditing.script import Script
-from funcgrad.auditing.step import Step
 from funcgrad.report import audit as words
 from funcgrad.report.tables import listing
+from funcgrad.rules.loss import is_batch_norm, is_coupled
+from funcgrad.rules.recording import Recording, names_of
+from funcgrad.runs.events import Coupling, OptimizerMade, TorchWarning, Update
+from funcgrad.runs.request import Intervention
+
+_MOST_WARNINGS = 5
 
 
 def described(script: Script) -> str:
     step = script.first_run
-    survey, ranks = step.surveys[0], len(step.records)
+    steps = [update.step for update in step.recordings[0].updates] or [script.setting.step]
+    text = (
+        f"step {steps[0]}, with"
+        if steps[0] == steps[-1]
+        else f"steps {steps[0]} to {steps[-1]}, each with"
+    )
+    ranks = len(step.records)
+    on_ranks = "on 1 rank" if ranks == 1 else f"on each of {ranks} ranks"
+    if not step.has_run:
+        stretches = step.recordings[0].stretches
+        passes = len(stretches[0].passes) if stretches else 0
+        return f"{text} {words.counted(passes, 'backward pass')} {on_ranks}"
     batches = [batch for own in distinct(step.batches_by_rank) for batch in own]
     if any(batch.ready_made for batch in batches) or not batches:
         samples = f"{words.counted(step.inputs.rows, 'sample')} (rows given to the model)"
     else:
         samples = words.counted(len(samples_of(step.batches_by_rank)), "sample")
     count, fed = step.records[0].passes or 1, len(step.batches_by_rank[0])
-    passes = words.counted(count, "backward pass" if 0 < fed < count else "micro-batch")
-    where = "on 1 rank" if ranks == 1 else f"on each of {ranks} ranks"
-    text = f"step {script.setting.step}, with {samples} in {passes} {where}; "
-    text += words.precision(survey.stored_in, survey.computed_in, survey.scale)
+    optimizers = {update.optimizer for update in step.recordings[0].updates}
+    are_batches = not 0 < fed < count and (count == 1 or fed or len(optimizers) < 2)
+    text += (
+        f" {samples} in {words.counted(count, 'micro-batch' if are_batches else 'backward pass')}"
+    )
+    survey = step.surveys[0]
+    text += f" {on_ranks}; {words.precision(survey.stored_in, survey.computed_in, survey.scale)}"
     if survey.skips:
         text += f", after {words.counted(survey.skips, 'attempt')} that the GradScaler skipped"
     return text
 
 
-def limits_of_regrouping(step: Step) -> list[str]:
-    batches = [batch for own in distinct(step.batches_by_rank) for batch in own]
-    if len(samples_of(step.batches_by_rank)) < 2:
-        return [
-            words.REGROUPING_SKIPPED.format(obstacle=words.OBSTACLES[step.obstacle or "one sample"])
-        ]
-    if all(len(batch.samples) == 1 for batch in batches):
-        return [words.NOT_REGROUPED, words.COMMON_FACTOR]
-    if len(batches) == 1 and step.records[0].passes <= 1:
-        return [words.ONE_BATCH, words.COMMON_FACTOR]
-    return [words.COMMON_FACTOR]
-
-
 def left_out(script: Script) -> list[str]:
     step, sentences = script.first_run, []
-    if any(survey.calmed for survey in step.surveys):
-        sentences.append(words.DRAWS)
-    elif any(survey.drops for survey in step.surveys):
-        sentences.append(words.DROPOUT)
-    reasons = [after_step.cut_short for after_step in step.after_steps]
-    if not reasons or any(reasons):
-        why = max(reasons, default="the script failed, or ran out of time, before its next step")
-        sentences.append(words.CLEARING.format(why=why))
-    if step.split_by_hand:
-        sentences.append(words.SPLIT_BY_HAND.format(names=listing(step.split_by_hand)))
-    if len(step.records) > len(step.data_ranks) == 1 and step.inputs.calls and not step.is_sharded:
-        sentences.append(words.SAME_DATA)
+    if script.starts > 1 and step.has_run:
+        fixes = Intervention("expectations") in script.calm
+        if fixes and any(survey.draws for survey in step.surveys):
+            sentences.append(words.DRAWS)
+        elif script.calm and any(survey.drops for survey in step.surveys):
+            sentences.append(words.DROPOUT)
+    if resting := _resting(step.recordings[0]):
+        sentences.append(words.RESTING.format(names=listing(resting)))
+    for error in dict.fromkeys(own.error for own in step.recorded if own.error):
+        last = max(update.step for update in step.recordings[0].updates)
+        sentences.append(words.FAILED_LATER.format(step=last, error=error))
     return sentences
+
+
+def _resting(rank: Recording) -> list[str]:
+    """The weights of the optimizers that have had no part in the recorded steps."""
+    seen = {name for update in rank.all(Update) for name in names_of(update)}
+    seen |= {name for own in rank.passes.values() for name in own.reached}
+    idle = [own for own in rank.all(OptimizerMade) if not own.names & seen]
+    stepped = {update.optimizer for update in rank.all(Update)}
+    return sorted({name for own in idle if own.optimizer not in stepped for name in own.names})
+
+
+def noticed(script: Script, is_warned_of: bool) -> list[str]:
+    """`is_warned_of` says whether the report already names the coupling of samples."""
+    ranks = script.first_run.recordings
+    warnings = {own.message: own for rank in ranks for own in rank.all(TorchWarning)}
+    notes = [words.TORCH_WARNS.format(**vars(own)) for own in warnings.values()][:_MOST_WARNINGS]
+    for found in ranks[0].judged(Coupling):
+        if (
+            is_coupled(found)
+            and is_batch_norm(found)
+            and not is_warned_of
+            and "Sync" not in found.op
+        ):
+            notes.append(words.BATCH_NORM.format(where=f"BatchNorm at {found.where}"))
+    return notes

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from funcgrad.auditing.inputs import Inputs
-from funcgrad.runs.finding import Finding
+from funcgrad.runs.backward import FunctionResult
+from funcgrad.runs.events import Event
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run
 from funcgrad.runs.shards import Part
@@ -36,6 +37,8 @@ class Batch(NamedTuple):
     samples: tuple[Sample, ...]
     ready_made: bool
     """Whether the data set gave the batch in one piece, which then counts as one sample."""
+    indices: tuple[int, ...] = ()
+    """Of its samples in the data set, if that has any."""
 
 
 class Piece(NamedTuple):
@@ -54,14 +57,23 @@ Weights = Mapping[str, Sequence[Piece]]
 class Plan:
     step: int
     request: Request
-    is_first_run: bool = False
-    """Whether to find the step's batches, keep its weights, and look for faults."""
+    through: int = 0
+    """The last step to record. Only the first start has one."""
     skips: int = 0
-    """How many attempts at the step a GradScaler turned down when the script was scouted."""
+    """How many attempts at the step a GradScaler turned down in the first start."""
     feeds: Sequence[Feed] = ()
     """For each rank, the samples to put in the step's batches."""
     weights: Sequence[Weights] = ()
     """The weights to start the step from: for each rank, or one set for all."""
+    begins_at_batch: bool = True
+    """Otherwise the step begins with a module's call, because some rank has no DataLoader."""
+    needs_no_optimizer: bool = True
+    """Whether the step may begin before the script has made one."""
+
+    @property
+    def is_first_run(self) -> bool:
+        """Then it also finds the step's batches, and keeps its weights."""
+        return bool(self.through)
 
 
 @dataclass(frozen=True)
@@ -76,7 +88,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Survey:
-    """What scouting found on one rank."""
+    """What the first start found on one rank."""
 
     batches: tuple[Batch, ...] = ()
     obstacle: str = ""
@@ -86,37 +98,40 @@ class Survey:
     stored_in: tuple[str, ...] = ()
     computed_in: tuple[str, ...] = ()
     scale: float | None = None
-    communicates: bool = False
     drops: bool = False
     draws: bool = False
-    """Whether it draws noise other than dropout's."""
-    calmed: bool = False
-    """Whether such draws, and shuffles, were replaced by constants."""
+    """Whether it draws random numbers other than dropout's."""
+    has_loader: bool = False
     reenters: bool = False
     """Whether a backward pass starts another, as a reentrant checkpoint does."""
-    replicates: bool = False
-    """Whether a DistributedDataParallel holds the model on all ranks."""
-    faults: tuple[Finding, ...] = ()
+    had_no_optimizer: bool = False
 
 
 @dataclass(frozen=True)
 class Record:
-    """One rank's step."""
+    """One rank's audited step."""
 
-    run: Run
-    keys: Mapping[str, str]
+    run: Run | None = None
+    working: Run | None = None
+    """The same in the script's own precision, if a replay was asked to compute that beside it."""
+    keys: Mapping[str, str] = field(default_factory=dict)
     """For each parameter, the name under which another script's wrappers would not change it."""
-    passes: int
-    inputs: Inputs
-    python_draws: bool
-    loaded: Loaded
-    survey: Survey | None
+    passes: int = 0
+    inputs: Inputs = field(default_factory=Inputs)
+    python_draws: bool = False
+    loaded: Loaded = Loaded()
+    survey: Survey | None = None
+    obstacle: str = ""
+    """Why there is no run, as a key of the audit's sentences."""
 
 
 @dataclass(frozen=True)
-class AfterStep:
-    """What one rank saw after the step."""
+class Recorded:
+    """What the recorder saw on one rank."""
 
-    faults: tuple[Finding, ...] = ()
-    cut_short: str = ""
-    """Why it could not see whether the gradients are cleared, as a clause."""
+    events: tuple[Event, ...]
+    bad_step: int | None = None
+    """The first with a NaN or an infinity, at which the recording ended."""
+    error: str = ""
+    """With which the script failed after the audited step."""
+    functions: tuple[FunctionResult, ...] = ()

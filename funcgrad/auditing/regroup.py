@@ -1,4 +1,4 @@
-"""Another way to deal a step's samples over its micro-batches and ranks."""
+"""Another way to group a step's samples into its micro-batches and ranks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ BatchesByRank = Sequence[Sequence[Batch]]
 
 _SHUFFLES = 64
 _MIXED = 0.3
-"""The share of neighbours in a batch that a deal should part. Two batches allow about half."""
+"""The share of neighbours in a batch to be separated. Two batches allow about half."""
 
 
 def _contents(batches: Sequence[Batch]) -> tuple[tuple[str, ...], ...]:
@@ -75,6 +75,14 @@ def regrouped(batches_by_rank: BatchesByRank) -> list[Sample]:
         for place, source in zip(places, orders[len(places)], strict=True):
             result[place] = samples[places[source]]
     return result
+
+
+def rotated(batches_by_rank: BatchesByRank) -> list[Sample] | None:
+    """The same batches, each in the place of the next. None unless they can change places."""
+    batches = [batch for own in distinct(batches_by_rank) for batch in own]
+    if len(batches) < 2 or len({(batch.stream, len(batch.samples)) for batch in batches}) > 1:
+        return None
+    return [sample for batch in (*batches[1:], batches[0]) for sample in batch.samples]
 
 
 def _order(homes: Sequence[int], sizes: Sequence[int]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,11 @@ from funcgrad.auditing.error import ScriptError, Unfit
 from funcgrad.auditing.folder import Start, receive, send
 from funcgrad.auditing.messages import Feed, Plan, Weights
 from funcgrad.auditing.step import Step
+from funcgrad.rules.ranks import split_by_hand
 from funcgrad.runs.request import Intervention, Request
+
+_LEAST_TIMEOUT, _SLOWER = 300.0, 200
+"""A later start gets so many seconds, or so many times the first's. GPUs are slow in float64."""
 
 
 class Launcher(Protocol):
@@ -28,6 +33,7 @@ class Setting:
 
     folder: Path
     step: int
+    through: int
     timeout: float | None
     interventions: tuple[Intervention, ...]
     announce: Callable[[str], None]
@@ -42,36 +48,63 @@ class Script:
     starts: int = 0
     probes: int = 0
     """How many starts may measure each kind of noise. None do, unless the verdict needs them."""
+    has_reference: bool = False
     first_run: Step = field(init=False)
+    _seconds: float = 0.0
 
     def run_first(self, weights: Sequence[Weights] = (), feeds: Sequence[Feed] = ()) -> None:
-        """The working run, which also finds the step's samples and keeps its weights."""
-        plan = Plan(self.setting.step, Request(), True, self._skips, feeds, weights)
-        self.first_run = self._start(plan, "as it is")
-
-    def again(self, request: Request, feeds: Sequence[Feed], purpose: str) -> Step:
-        plan = Plan(self.setting.step, request, False, self._skips, feeds, self.first_run.weights)
-        return replace(self._start(plan, purpose), surveys=self.first_run.surveys)
+        """The script as it is. This records its steps, and keeps their samples and weights."""
+        setting, began = self.setting, time.monotonic()
+        plan = Plan(setting.step, Request(), setting.through, 0, feeds, weights)
+        step = self._start(plan, "as it is", setting.timeout)
+        self.first_run = replace(step, split_by_hand=split_by_hand(step.recordings))
+        self._seconds = time.monotonic() - began
 
     @property
-    def _skips(self) -> int:
-        return self.first_run.surveys[0].skips if self.starts else 0
+    def calm(self) -> tuple[Intervention, ...]:
+        """What later starts switch off, because random numbers do not follow their samples."""
+        step = self.first_run
+        if not step.is_finite:
+            return ()  # They have to meet the same NaN.
+        if not any(survey.drops or survey.draws for survey in step.surveys):
+            return self.setting.interventions
+        # A script without a DataLoader may draw its samples, so only its dropout is switched off.
+        fixes = self.has_reference and all(survey.has_loader for survey in step.surveys)
+        names = ("expectations", "unshuffled") if fixes else ("no_dropout",)
+        return tuple(dict.fromkeys([*map(Intervention, names), *self.setting.interventions]))
 
-    def _start(self, plan: Plan, purpose: str) -> Step:
+    def again(self, request: Request, feeds: Sequence[Feed], purpose: str) -> Step:
+        first = self.first_run
+        plan = Plan(
+            self.setting.step,
+            request.under(*self.calm),
+            skips=first.surveys[0].skips,
+            feeds=feeds,
+            weights=first.weights,
+            begins_at_batch=all(survey.has_loader for survey in first.surveys),
+            needs_no_optimizer=first.surveys[0].had_no_optimizer,
+        )
+        # With other numbers, a loop of the script's may never end.
+        timeout = self.setting.timeout or max(_LEAST_TIMEOUT, _SLOWER * self._seconds)
+        step = self._start(plan, purpose, timeout)
+        return replace(step, surveys=first.surveys, split_by_hand=first.split_by_hand)
+
+    def _start(self, plan: Plan, purpose: str, timeout: float | None) -> Step:
         setting = self.setting
         number = next(setting.numbers)
         setting.announce(f"run {number}: {self.name} {purpose}")
         start = Start(setting.folder / f"start-{number}")
         start.path.mkdir()
-        request = replace(plan.request.under(*setting.interventions), keep="fine sketch")
-        send(start.plan, replace(plan, request=request))
+        send(start.plan, replace(plan, request=replace(plan.request, keep="fine sketch")))
         self.starts += 1
         try:
-            self.launcher.run(start, setting.step, setting.timeout)
+            self.launcher.run(start, setting.step, timeout)
         except ScriptError:
             if start.files("unfit"):
                 raise Unfit(receive(start.files("unfit")[0])) from None
             raise
         records = [receive(path) for path in start.files("step")]
-        after_steps = [receive(path) for path in start.files("after")]
-        return Step(records, after_steps, [record.survey for record in records])
+        # A rank that was stopped in a later step has only left what it knew at the audited one.
+        answers = {path.suffix: path for path in (*start.files("so-far"), *start.files("after"))}
+        recorded = [receive(answers[rank]) for rank in sorted(answers)]
+        return Step(records, recorded, [record.survey for record in records], setting.step)

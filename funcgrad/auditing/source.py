@@ -1,4 +1,4 @@
-"""A script as one side of a check. Each run costs a start, so it answers only what matters most."""
+"""A script as one side of a check. Each run costs a start, so it only offers a few."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source, Unavailable
 
 STARTS = 6
+FLOAT64 = Request("float64")
+EAGERLY = compiled_as("not at all")
 _SAME, _NOISE = 2.0**-22, 2.0**-40
 """The compiler may work out a constant in float32, and a gradient may be zero on paper."""
 
@@ -24,29 +26,35 @@ _OTHER_INPUTS = (
     "When {name} was started again, its model was given other inputs, or the step had another "
     "number of backward passes. Look for data that comes from a clock or an unseeded generator, "
     "and for code between the DataLoader and the model that mixes or picks the samples of a batch."
-    " If that is meant, as with mixup, use --allow sample_coupling."
-)
-_PYTHON_DRAWS = (
-    "During the step, {name} draws from Python's or NumPy's generator. Those numbers go with a "
-    "place in the step and not with a sample, and cannot be switched off."
 )
 
 
-def _as_started(request: Request, tracer: str = "terms") -> Request:
-    """The run that answers a request, and with it the requests that usually come next."""
-    precision, asked = request.precision, set(request.observers)
-    if request.follow or (precision and asked == {"first_calls"}):
-        return Request(precision, follow=True, observers=("first_calls",))
-    if asked & {"trace", "terms"} or (precision and request.repeat):
-        return Request(precision, observers=(tracer,))
-    if not precision and (request.repeat or request.checked or asked & {"flushes", "first_calls"}):
-        return Request(observers=("flushes", "first_calls"), checked=True)
-    if asked <= {"nonfinite", "compensated_sums"}:
-        return Request(precision, observers=request.observers)
-    raise Unavailable("is not started for that")
+def _offered(precision: object, tracer: str) -> list[Request]:
+    """The starts that a script can be asked for, the cheapest first. Each serves several needs."""
+    if precision is None:
+        observers = [(), ("nonfinite",), ("compensated_sums",)]
+        checked = Request(observers=("flushes", "first_calls"), checked=True, repeat=1)
+        return [
+            *(Request(observers=own) for own in observers),
+            checked,
+            Request(observers=(tracer,)),
+        ]
+    wide = Request("float64" if precision == "float64" else "float32")
+    followed = replace(wide, follow=True, observers=("first_calls",))
+    return [wide, replace(wide, observers=(tracer,), repeat=1), followed]
 
 
-def _agree(a: Step, b: Step) -> bool:
+def _serves(offer: Request, request: Request) -> bool:
+    given = {
+        *offer.observers,
+        *(("trace", "terms") if {"trace", "terms"} & set(offer.observers) else ()),
+    }
+    wishes = ("follow", "checked", "repeat")
+    has_all = all(getattr(offer, wish) or not getattr(request, wish) for wish in wishes)
+    return has_all and given >= set(request.observers)
+
+
+def agree(a: Step, b: Step) -> bool:
     ours, theirs = a.run.sketches, b.run.sketches
     noise = _NOISE * combined(map(distance, ours.values()))
     return all(distance(g, theirs.get(k)) <= _SAME * distance(g) + noise for k, g in ours.items())
@@ -62,20 +70,24 @@ class ScriptSource:
     steps: dict[Request, Step | Unavailable] = field(default_factory=dict)
 
     def run(self, request: Request) -> Run:
-        step, first_run, doubts = self.step(request), self.script.first_run, list(self.doubts)
-        passes = [[record.passes for record in s.records] for s in (step, first_run)]
-        # A step that uses all its samples may still pad or normalise them with their batch.
-        takes_all = self.label and first_run.inputs.hold(len(samples_of(first_run.batches_by_rank)))
-        if passes[0] != passes[1] or not (takes_all or first_run.inputs.matches(step.inputs)):
-            doubts.append(_OTHER_INPUTS.format(name=self.script.name))
-        if self.label and any(record.python_draws for record in step.records):
-            doubts.append(_PYTHON_DRAWS.format(name=self.script.name))
+        step = self.step(request)
+        doubts = [*self.doubts, *[_OTHER_INPUTS.format(name=self.script.name)] * self.strays(step)]
         return replace(step.run, doubts=tuple(doubts))
+
+    def strays(self, step: Step) -> bool:
+        """Whether a start did not take the step that the first one took."""
+        first = self.script.first_run
+        passes = [[record.passes for record in own.records] for own in (step, first)]
+        if self.script.calm and not self.label:
+            return passes[0] != passes[1]  # Random numbers may go into the model's inputs.
+        # A step that uses all its samples may still pad or normalise them with their batch.
+        takes_all = self.label and first.inputs.hold(len(samples_of(first.batches_by_rank)))
+        return passes[0] != passes[1] or not (takes_all or first.inputs.matches(step.inputs))
 
     def step(self, request: Request) -> Step:
         changes = [c for c in request.interventions if c not in self.script.setting.interventions]
         compiling = [change for change in changes if change.name == COMPILE]
-        # Every start has its randomness off, which experiments with the compiler may ask for.
+        # Later starts have their dropout off, which experiments with the compiler may ask for.
         known = {COMPILE, "expectations"} if compiling else set()
         if any(change.name not in known for change in changes):
             raise Unavailable("is not started for that")
@@ -84,36 +96,43 @@ class ScriptSource:
             if changes or not is_probed:
                 raise Unavailable("is not started for that")
             return self._started(Request(request.precision, nudge=request.nudge))
-        tracer = self.script.first_run.tracer
-        usual = _as_started(request, tracer)
-        if request.checked and usual not in self.steps and not self._suspects_an_op():
+        offers = _offered(request.precision, self.script.first_run.tracer)
+        offer = next((offer for offer in offers if _serves(offer, request)), None)
+        if offer is None or (
+            request.checked and offer not in self.steps and not self._suspects_an_op()
+        ):
             raise Unavailable("is not started for that")
         if self.script.first_run.run.compilation is None or request.observers:
-            return self._started(usual)
+            return self._started(offer)
         # Observed starts run eagerly. So they repeat compiled code only where the two agree.
-        plain, eager = Request(request.precision), Request(request.precision, observers=(tracer,))
-        if compiling[-1:] == [compiled_as("not at all")] and eager in self.steps:
+        plain = offers[0]
+        eager = next(own for own in offers if _serves(own, Request(observers=("trace",))))
+        if compiling[-1:] == [EAGERLY] and eager in self.steps:
             return self._started(eager)
         if compiling and compiling[-1] != compiled_as("afresh"):  # As every start does.
             return self._started(plain.under(compiling[-1]))
-        if request.repeat and not _agree(self._started(usual), self._started(plain)):
+        if request.repeat and not agree(self._started(offer), self._started(plain)):
             return self._started(replace(plain, repeat=1))
-        return self._started(usual)
+        return self._started(offer)
 
     def try_eagerly(self, other: ScriptSource) -> None:
-        """If this deal, run eagerly, gives the gradient of `other`, compiled, that proves both."""
-        replay = Request("float64")
-        eager = replay.under(compiled_as("not at all"))
+        """If this, run eagerly, gives the gradient of `other`, compiled, that proves both."""
+        eager = FLOAT64.under(EAGERLY)
         with suppress(Unavailable):
-            if _agree(other._started(replay), self._started(eager)):
-                self.steps[replay], other.steps[eager] = self.steps[eager], other.steps[replay]
+            if agree(other._started(FLOAT64), self._started(eager)):
+                self.steps[FLOAT64], other.steps[eager] = self.steps[eager], other.steps[FLOAT64]
+
+    def eager_step(self) -> Step | None:
+        """One of the starts so far in which no compiled code ran."""
+        steps = [step for step in self.steps.values() if isinstance(step, Step) and step.has_run]
+        return next((step for step in steps if step.run.compilation is None), None)
 
     def _suspects_an_op(self) -> bool:
         return any(isinstance(step, Step) and step.run.wrong_ops for step in self.steps.values())
 
     def _started(self, request: Request) -> Step:
         if request == Request():
-            return self.script.first_run
+            return self._working()
         if request not in self.steps:
             self.steps[request] = self._start(request)
         step = self.steps[request]
@@ -121,43 +140,52 @@ class ScriptSource:
             raise step
         return step
 
+    def _working(self) -> Step:
+        """The first start's, unless later ones differ from it. Then the replay computes it too."""
+        first = self.script.first_run
+        if not self.script.calm or not first.is_finite:
+            return first
+        return self._started(FLOAT64).beside
+
     def _start(self, request: Request) -> Step | Unavailable:
         if self.script.starts >= STARTS:
             return Unavailable(f"has been started {STARTS} times")
         purpose = [self.label, request.precision and f"in {request.precision}"]
         if request.interventions:
-            is_eager = request.interventions == (compiled_as("not at all"),)
-            purpose.append("uncompiled" if is_eager else "compiled otherwise")
+            purpose.append(
+                "uncompiled" if request.interventions == (EAGERLY,) else "compiled otherwise"
+            )
         purpose.append("to find the cause" if request.observers else "")
         purpose.append("to measure its noise" if request.nudge else "")
+        if request == FLOAT64 and self.script.calm and not self.label:
+            request = replace(request, beside=True)
         if request.precision and not (request.observers or request.nudge):
             request = replace(request, checked=True)  # That is cheap beside a start.
+        how = ", ".join(filter(None, purpose))
         try:
-            return self.script.again(request, self.feeds, ", ".join(filter(None, purpose)))
+            return self.script.again(request, self.feeds, how)
         except ScriptError as error:
-            if request.observers or request.interventions:  # That costs a cause, or some certainty.
-                return Unavailable("failed when it was observed")
-            if request.precision == "float64" and "memory" in str(error).lower():
-                return Unavailable("runs out of memory in float64")
-            raise ScriptError(f"In the run {', '.join(filter(None, purpose))}: {error}") from None
+            last_words = str(error).splitlines()[-1].strip()
+            return Unavailable(f"failed when it was started {how} ({last_words:.200})")
 
 
 @dataclass(frozen=True)
 class Borrowing:
-    """The same script on another deal. It only runs for the replays: it rounds as `lender` does."""
+    """The same script, regrouped. It only runs for the replays: it rounds as `lender` does."""
 
     lender: Source
     own: Source | None
 
     def run(self, request: Request) -> Run:
-        if self.own is not None and request.precision and not _as_started(request).follow:
+        is_followed = request.follow or "first_calls" in request.observers
+        if self.own is not None and request.precision and not is_followed:
             return self.own.run(request)
         return replace(self.lender.run(request), borrowed=True)
 
 
 @dataclass(frozen=True)
 class SameConstants:
-    """Both deals read the same tables and buffers, so their rounding makes no gap."""
+    """Both groupings read the same tables and buffers, so their rounding makes no gap."""
 
     source: Source
 

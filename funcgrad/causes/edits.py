@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from funcgrad.causes.remainder import Remainder
 from funcgrad.causes.scale import what_it_equals
 from funcgrad.causes.weighting import fit, weighting
 from funcgrad.report.tables import listing
+from funcgrad.rules.clipping import LOSS_SCALE
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.request import Intervention
 
@@ -46,21 +48,25 @@ def clipping(rest: Remainder) -> Remainder:
 
 def _clip(rest: Remainder, side: int) -> Finding | None:
     log = rest.traces[side].backward
-    first = next((i for i, edit in enumerate(log.edits) if "clip_grad" in edit.function), None)
+    # A limit that is not reached changes nothing, and so explains nothing.
+    bites = (
+        i
+        for i, edit in enumerate(log.edits)
+        if edit.clips and (edit.kind, edit.factor) != ("clip", 1)
+    )
+    first = next(bites, None)
     if first is None:
         return None
-    edit, claim = log.edits[first], "clips"
-    facts = {**rest.roles(side), "function": edit.function}
-    later = next(
-        (e for e in log.edits[first:] if "clip_grad" not in e.function and e.scale != 1), None
-    )
+    edit, claim, facts = log.edits[first], "clips", rest.roles(side)
+    later = next((e for e in log.edits[first:] if not e.clips and e.kind != "clear"), None)
     if edit.passes_before < len(log.passes):
         claim = "clips midway"
-    elif later is not None and later.scale is not None:
-        claim, facts["scale"] = "clips scaled", later.scale
-    elif later is not None and "zero_grad" not in later.function and "step" not in later.function:
+    elif later is not None and later.kind == "rescale" and 0 < later.factor <= 1 / LOSS_SCALE:
+        claim = "clips scaled"
+        facts |= {"scale": 1 / later.factor, "line": later.line}
+    elif later is not None:
         claim, facts["line"] = "clips before an edit", later.line
-    return Finding("grad_edited", f"{edit.function} at {edit.line}", (claim,), facts)
+    return Finding("grad_edited", edit.line, (claim,), facts)
 
 
 def grad_edited(rest: Remainder) -> Remainder:
@@ -110,20 +116,29 @@ def _blame(rest: Remainder, sides: Sequence[int], after: Remainder) -> Remainder
         facts = {**rest.roles(side), "factor": rest.factors[side], "theirs": rest.factors[1 - side]}
         where = _describe(rest, side).where
         return after.confirming(Finding("grad_edited", where, ("rescale differently",), facts), how)
-    return after.confirming(clip or _describe(rest, side), how)
+    described = _describe(rest, side)
+    # Taking out the edits takes out all of them. A clip at the end is not what lost a pass.
+    is_at_the_end = clip is not None and clip.claims == ("clips",)
+    if clip is None or (is_at_the_end and described.claims[0] in ("cleared", "not cleared")):
+        return after.confirming(described, how)
+    return after.confirming(clip, how)
 
 
 def _describe(rest: Remainder, side: int) -> Finding:
     trace, final = rest.traces[side], rest.finals[side]
-    edits = [edit for edit in trace.backward.edits if "clip_grad" not in edit.function]
+    edits = [edit for edit in trace.backward.edits if not edit.clips]
     count, code = len(trace.passes), "grad_edited"
     assert trace.delivered is not None
     changed = rest.apart(trace.delivered, final)
     weights = fit(rest, trace.passes, final) if count > 1 else None
-    whole = [round(w) for w in weights or [] if abs(w - round(w)) < 1e-4]
+    clipped = math.prod(
+        e.factor for e in trace.backward.edits if e.kind == "clip" and e.passes_before >= count
+    )
+    weights = [weight / clipped for weight in weights or [] if clipped]
+    whole = [round(w) for w in weights if abs(w - round(w)) < 1e-4]
     facts = {**rest.roles(side), "count": count, "times": whole, "kept": sum(whole)}
     # What clears .grad after the step is needed, and made none of the gradient.
-    edit = next((e for e in reversed(edits) if e.function not in ("zero_grad", "step")), None)
+    edit = next((e for e in reversed(edits) if e.kind != "clear"), None)
     if len(whole) == count and len(set(whole)) > 1 and max(whole) > 1:
         claims = ["not cleared"]
     elif len(whole) == count and 0 in whole:

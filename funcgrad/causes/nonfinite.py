@@ -22,7 +22,7 @@ def nonfinite_op(pair: Pair, side: int) -> list[Finding]:
         facts = {"route": pair.names[side], "place": origin.given}
         facts |= {"infinity": origin.infinity, "nan": origin.nan}
         finding = Finding("nonfinite_op", where, claims, facts)
-        return [finding if origin.samples is None else _with_samples(finding, origin.samples)]
+        return [finding if origin.samples is None else _with_samples(finding, origin.samples, pair)]
     return []
 
 
@@ -36,7 +36,7 @@ def _op(origin: Origin) -> tuple[str, tuple[str, ...]]:
     return origin.nan or origin.infinity, ("nan" if origin.nan else "infinity",)
 
 
-def _with_samples(finding: Finding, samples: Samples) -> Finding:
+def _with_samples(finding: Finding, samples: Samples, pair: Pair) -> Finding:
     text = _numbered("sample", samples.rows)
     if samples.micro_batches > 1:
         text = f"{_numbered('row', samples.rows)} of micro-batch {samples.micro_batch}"
@@ -53,7 +53,13 @@ def _with_samples(finding: Finding, samples: Samples) -> Finding:
         "sample": samples.rows[0],
         "rank": samples.rank,
     }
-    return replace(finding, claims=(*finding.claims, "in samples"), facts=facts)
+    claims = [*finding.claims, "in samples"]
+    batches = pair.indices[samples.rank or 0] if pair.indices else ()
+    if len(batches) == samples.micro_batches and len(batches[samples.micro_batch]) == samples.size:
+        indices = tuple(batches[samples.micro_batch][row] for row in samples.rows)
+        claims.append("in the data set")
+        facts["items"] = _numbered("item", indices)
+    return replace(finding, claims=tuple(claims), facts=facts)
 
 
 def _numbered(noun: str, numbers: tuple[int, ...]) -> str:

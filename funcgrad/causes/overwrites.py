@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from funcgrad.inputs.batch import fingerprint, tensors_in
+from funcgrad.pytorch.autograd import custom_function
 from funcgrad.pytorch.function_calls import definition_of
 from funcgrad.pytorch.graph import nodes_of
-from funcgrad.pytorch.private import custom_function, storage_key
+from funcgrad.pytorch.tensors import storage_key
 from funcgrad.runs.finding import Finding
 from funcgrad.sources.function_call import Function, Inputs, Scenario, outputs_of
 

@@ -1,11 +1,11 @@
-"""Checks one optimizer step of a training script, with no line of the script changed."""
+"""Checks the steps of a training script, with no line of the script changed."""
 
 from __future__ import annotations
 
 import math
 import os
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,34 +15,32 @@ from typing import Any
 
 import torch.distributed as dist
 
-from funcgrad.auditing import regroup
-from funcgrad.auditing.against import align, shared_names
-from funcgrad.auditing.coverage import described, left_out, limits_of_regrouping
-from funcgrad.auditing.error import ScriptError, Unfit
+from funcgrad.auditing.coverage import described, left_out, noticed
 from funcgrad.auditing.launch.call import Call
 from funcgrad.auditing.launch.command import Command
 from funcgrad.auditing.launch.machines import Leading, on_shared_folder
 from funcgrad.auditing.launch.workspace import handling, temporary_workspace, writable_paths
 from funcgrad.auditing.processes import require_posix
 from funcgrad.auditing.script import Launcher, Script, Setting
-from funcgrad.auditing.source import Borrowing, SameConstants, ScriptSource, Unobserved
-from funcgrad.checks.examine import Allow, examine, switched_off
+from funcgrad.auditing.source import EAGERLY, ScriptSource
+from funcgrad.checks.audit_comparisons import Comparison, with_itself, with_reference
+from funcgrad.checks.audit_report import CHECKS, MAY_BE_MEANT, WARNINGS, Wishes, report_of
+from funcgrad.checks.examine import SWITCHES, Allow, switched_off
 from funcgrad.inputs.arguments import require_choice
-from funcgrad.judge.allowances import FLOOR
-from funcgrad.judge.experiments import run_experiments
 from funcgrad.report import audit as words
 from funcgrad.report.data import Report
-from funcgrad.report.fields import Verdict
+from funcgrad.report.fields import LossTerm
 from funcgrad.report.progress import progress_bar
-from funcgrad.runs.finding import Finding
-from funcgrad.runs.measure import combined, distance
-from funcgrad.runs.request import REPLAY
-from funcgrad.runs.run import Pair, Source, Unavailable
+from funcgrad.rules import backward, loss
+from funcgrad.rules.checks import RULES
+from funcgrad.rules.objective import loss_terms
+from funcgrad.rules.recording import Recording
+from funcgrad.runs.events import Backward
+from funcgrad.runs.finding import Finding, Outcome, first_of_each
+from funcgrad.runs.request import Request
+from funcgrad.runs.run import Unavailable
 
 Train = Sequence[str | os.PathLike[str]] | Callable[[], object]
-
-_SWITCHES = ("randomness", "sample_coupling")
-_FAULTS = ("not_optimized", "unsynced")
 
 
 def audit(
@@ -50,19 +48,25 @@ def audit(
     *,
     against: Train | None = None,
     step: int = 1,
+    through: int | None = None,
     allow: Allow = (),
+    require: str | Iterable[str] = (),
+    strict: bool = False,
     timeout: float | None = None,
     shared: str | os.PathLike[str] | None = None,
     writable: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     progress: Callable[[str], None] | None = None,
 ) -> Report:
-    """Run a training script up to optimizer step `step`, a few times, and judge that step.
+    """Record a few steps of a training script, and check each link from the data to the update.
 
-    `train` is a command as a list of words, or a callable that builds and trains. The step's
-    gradient is compared with that of `against`, or else with its own when the samples are dealt
-    differently over micro-batches and ranks. `timeout` limits each start, in seconds. `shared` is
-    a folder that all machines see, and `progress` is told of each start. What the script writes
-    is thrown away, except under the paths in `writable`.
+    `train` is a command as a list of words, or a callable that builds and trains. The steps from
+    `step` to `through` are recorded, by default three. Step `step` is also computed in float64, and
+    compared with that of `against`, or else with itself on regrouped samples.
+
+    `allow` takes the codes of causes that are meant. With `strict`, warnings fail. If a check in
+    `require` is skipped, the verdict is `inconclusive`. `timeout` limits each start, in seconds.
+    `shared` is a folder that all machines see, and `progress` is told of each start. What the
+    script writes is thrown away, except under the paths in `writable`.
 
     Raises `ScriptError` if the script fails, or does not reach the step.
     """
@@ -70,14 +74,21 @@ def audit(
     given = {"train": train} if against is None else {"train": train, "against": against}
     paths = writable_paths(writable)
     launchers = [_launcher(name, value, paths) for name, value in given.items()]
-    codes = _checked(step, allow, timeout)
+    last = _checked_steps(step, through, timeout)
+    allowed = _choices("allow", allow, [*MAY_BE_MEANT, *WARNINGS])
+    wishes = Wishes(allowed, _choices("require", require, CHECKS), bool(strict))
+    interventions = tuple(switched_off([code for code in allowed if code in SWITCHES]))
     # Otherwise a scheduler's or a terminal's signal would end this process before it cleans up.
     with (
         handling(signal.default_int_handler, signal.SIGTERM, signal.SIGHUP),
         progress_bar(None, "audit", "run", show=progress is None) as bar,
     ):
         announce = progress or bar.set_description_str
-        judged = partial(_audit, step=step, codes=codes, timeout=timeout, announce=announce)
+
+        def judged(launchers: Sequence[Launcher], folder: Path) -> Report:
+            setting = Setting(folder, step, last, timeout, interventions, announce, count(1))
+            return _audit(launchers, setting, wishes)
+
         if shared is None:
             with temporary_workspace() as folder:
                 return judged(launchers, folder)
@@ -108,149 +119,125 @@ def _launcher(name: str, train: Any, writable: Sequence[Path]) -> Launcher:
     return Command([os.fspath(word) for word in train], writable)
 
 
-def _checked(step: Any, allow: Allow, timeout: Any) -> list[str]:
+def _checked_steps(step: Any, through: Any, timeout: Any) -> int:
     if type(step) is not int or step < 1:
         raise ValueError(f"step is {step!r}, but it must be a whole number. The first step is 1.")
+    if through is not None and (type(through) is not int or through < step):
+        raise ValueError(
+            f"through is {through!r}, but it must be a whole number, and at least step, which is "
+            f"{step}. It is the last step to record."
+        )
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(f"timeout is {timeout!r}, but it must be a positive number of seconds.")
-    codes = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
-    for code in codes:
-        require_choice("an item of allow", code, [*_SWITCHES, *_FAULTS])
-    return codes
+    return step + 2 if through is None else through
 
 
-def _audit(
-    launchers: Sequence[Launcher],
-    folder: Path,
-    step: int,
-    codes: Sequence[str],
-    timeout: float | None,
-    announce: Callable[[str], None],
-) -> Report:
-    interventions = tuple(switched_off([code for code in codes if code in _SWITCHES]))
-    setting = Setting(folder, step, timeout, interventions, announce, count(1))
+def _choices(name: str, given: Allow, known: Sequence[str]) -> list[str]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for item in items:
+        require_choice(f"an item of {name}", item, known)
+    return items
+
+
+def _audit(launchers: Sequence[Launcher], setting: Setting, wishes: Wishes) -> Report:
     cautions = dict.fromkeys(sentence for launcher in launchers for sentence in launcher.cautions)
     for sentence in cautions:
-        announce(sentence)
-    if len(launchers) == 1:
-        report = _against_regrouped(Script(launchers[0], setting, "the script"), codes)
-    else:
-        script, other = map(Script, launchers, [setting] * 2, ["the script", "the reference"])
-        report = _against_another_script(script, other, codes)
-    return replace(report, notes=(*report.notes, *cautions))
-
-
-def _against_regrouped(script: Script, codes: Sequence[str]) -> Report:
+        setting.announce(sentence)
+    script = Script(launchers[0], setting, "the script", has_reference=len(launchers) > 1)
     script.run_first()
+    notes = _go_to_the_first_nan(script)
+    outcomes = _outcomes(script)
+    scripts = [script]
+    if launchers[1:]:
+        scripts.append(Script(launchers[1], script.setting, "the reference", has_reference=True))
+        comparison = with_reference(script, scripts[1], wishes.allowed)
+    else:
+        comparison = with_itself(script, outcomes, wishes.allowed)
+    ranks = script.first_run.recordings
+    if eager := _eagerly(comparison.sources):
+        ranks = eager
+        outcomes["loss"] = _with_findings(loss.check(ranks), outcomes["loss"].findings)
+    if scripts[1:] and scripts[1].starts:
+        outcomes = _with_reference(outcomes, _outcomes(scripts[1]), comparison)
+    report = report_of(outcomes, comparison, wishes)
+    return _described(report, scripts, loss_terms(ranks), [*notes, *cautions])
+
+
+def _go_to_the_first_nan(script: Script) -> list[str]:
+    """If another step than the audited one has it, start again to examine that one."""
+    bad = [own.bad_step for own in script.first_run.recorded if own.bad_step is not None]
+    if not bad or min(bad) == script.setting.step:
+        return []
+    script.setting = replace(script.setting, step=min(bad), through=min(bad))
+    script.run_first()
+    return [words.EARLIER_STEP.format(step=min(bad))]
+
+
+def _outcomes(script: Script) -> dict[str, Outcome]:
     step = script.first_run
-    own = _as_first_run(script)
-    if len(regroup.samples_of(step.batches_by_rank)) < 2:
-        return _regrouped(own, None, limits_of_regrouping(step), codes)
-    feeds = regroup.filled(step.batches_by_rank, regroup.regrouped(step.batches_by_rank))
-    other = ScriptSource(script, feeds, "with its samples dealt differently")
-    try:
-        if step.run.compilation and math.isfinite(combined(map(distance, step.run.grads.values()))):
-            other.try_eagerly(own)
-        report = _regrouped(own, other, limits_of_regrouping(step), codes)
-        coupled = [cause.code for cause in report.causes] == ["sample_coupling"]
-        if "sample_coupling" not in codes or not (coupled or report.verdict == "inconclusive"):
-            return report
-        obstacle = words.OBSTACLES["coupled"]
-    except Unfit as error:
-        obstacle = words.OBSTACLES["unfit"].format(error=error)
-    return _regrouped(own, None, [words.REGROUPING_SKIPPED.format(obstacle=obstacle)], codes)
+    outcomes = {name: rule(step.recordings) for name, rule in RULES.items()}
+    functions = [result for own in step.recorded for result in own.functions]
+    return outcomes | {"backward": backward.check(functions)}
 
 
-def _regrouped(
-    own: ScriptSource, other: ScriptSource | None, limits: Sequence[str], codes: Sequence[str]
+def _is_compiled(script: Script) -> bool:
+    return script.first_run.has_run and script.first_run.run.compilation is not None
+
+
+def _eagerly(sources: Sequence[ScriptSource]) -> list[Recording]:
+    """Compiled code hides the terms of its loss. A start that ran it eagerly has seen them."""
+    script = sources[0].script
+    passes = [own for rank in script.first_run.recordings for own in rank.judged(Backward)]
+    if not _is_compiled(script) or all(t.kind != "opaque" for own in passes for t in own.terms):
+        return []
+    for source in sources:
+        if source.script is script and (step := source.eager_step()) is not None:
+            return step.recordings
+    with suppress(Unavailable):
+        return sources[0].step(Request().under(EAGERLY)).recordings
+    return []
+
+
+def _with_findings(outcome: Outcome, more: Sequence[Finding]) -> Outcome:
+    return replace(outcome, findings=first_of_each([*outcome.findings, *more]))
+
+
+def _with_reference(
+    ours: Mapping[str, Outcome], theirs: Mapping[str, Outcome], comparison: Comparison
+) -> dict[str, Outcome]:
+    """Its faults count too. Where a sound reference agrees, the loss is as it was meant to be."""
+    agrees = comparison.report is not None and comparison.report.ok
+    merged = {}
+    for name, outcome in ours.items():
+        faults = [finding for finding in theirs[name].findings if not finding.is_warning]
+        if name == "loss" and agrees and not faults:
+            kept = (f for f in outcome.findings if f.code != "scale")
+            outcome = replace(outcome, findings=tuple(kept))
+        known = {finding.claims for finding in outcome.findings}
+        faults = [
+            replace(f, where=f"{f.where}, in the reference")
+            for f in faults
+            if f.claims not in known
+        ]
+        merged[name] = _with_findings(outcome, faults)
+    return merged
+
+
+def _described(
+    report: Report, scripts: Sequence[Script], losses: tuple[LossTerm, ...], notes: Sequence[str]
 ) -> Report:
-    script = own.script
-    sources = SameConstants(own), SameConstants(Borrowing(own, other))
-    pair = Pair(sources, (script.name, script.name), _pieces(script), regrouped=True)
-    report = _examined(pair, [own], codes)
-    if report.summary != words.FAULT:
-        report = replace(report, summary=words.summary(report.verdict, other is not None))
-    unchecked = (*limits, *report.unchecked)
-    report = replace(report, audited=f"{described(script)}.", unchecked=unchecked)
-    if other is None:  # There was only one gradient.
-        return replace(report, sensitivity=None, gap=None, replay_gap=None)
-    return report
-
-
-def _against_another_script(script: Script, other: Script, codes: Sequence[str]) -> Report:
-    alignment = align(script, other)
-    sides = [_as_first_run(other), replace(_as_first_run(script), doubts=tuple(alignment.doubts))]
-    sources: list[Source] = shared_names(script, other, list(sides))
-    pair = Pair((sources[0], sources[1]), (other.name, script.name), _pieces(script))
-    report = _examined(pair, sides[::-1], codes)
-    audited = f"{described(script)}. The reference: {described(other)}."
-    return replace(report, audited=audited, notes=(*alignment.notes, *report.notes))
-
-
-def _as_first_run(script: Script) -> ScriptSource:
-    batches_by_rank = script.first_run.batches_by_rank
-    return ScriptSource(
-        script, regroup.filled(batches_by_rank, regroup.samples_of(batches_by_rank))
-    )
-
-
-def _pieces(script: Script) -> str:
-    ranks = script.first_run.data_ranks
-    if len(ranks) == 1:
-        return "micro-batches"
-    return "ranks" if ranks[0].passes == 1 else f"micro-batches of {len(ranks)} ranks"
-
-
-def _examined(pair: Pair, sides: Sequence[ScriptSource], codes: Sequence[str]) -> Report:
-    """`sides` are the scripts as they are written, the audited one first."""
-    seen = [fault for side in sides for fault in _faults(side, side is not sides[0])]
-    faults = [fault for fault in seen if fault.code not in codes]
-    # These make any two gradients differ, so nothing can be told behind them.
-    hidden = any(f.code == "unsynced" or "clips each micro-batch" in f.claims for f in faults)
-    if any(fault.code == "unsynced" and fault not in faults for fault in seen) and pair.regrouped:
-        pair = replace(pair, sources=(pair.sources[0], Borrowing(pair.sources[0], None)))
-    if _needs_probes(pair, sides):
-        for side in sides:
-            side.script.probes = 1 if pair.regrouped else 2
-    report = examine(pair, [code for code in codes if code in _SWITCHES], faults, not hidden)
-    if report.verdict is Verdict.MISMATCH:
-        agree = all(row.verdict is not Verdict.MISMATCH for row in report.parameters.values())
-        report = replace(report, summary=words.FAULT if agree else report.summary)
-    allowed = [f"{f.code}, which was allowed: {f.where}." for f in seen if f not in faults]
-    unchecked = [*report.unchecked, *allowed, *(s for side in sides for s in left_out(side.script))]
-    if any("zero on both" in sentence for sentence in unchecked):
-        unchecked.append(words.ZERO_WEIGHTS)
-    starts = " and ".join(words.counted(side.script.starts, "start") for side in sides)
+    scripts = [script for script in scripts if script.starts]
+    audited = ". The reference: ".join(map(described, scripts))
+    unchecked = [*report.unchecked, *(line for script in scripts for line in left_out(script))]
+    if any(not row.norm for row in report.parameters.values() if row.allowed is not None):
+        unchecked += [words.ZERO_WEIGHTS] * (scripts[0].setting.step == 1)
+    is_coupled = any(c.code == "sample_coupling" for c in (*report.causes, *report.warnings))
+    starts = " and ".join(words.counted(script.starts, "start") for script in scripts)
     return replace(
         report,
-        evidence=f"{starts}; {report.evidence}",
+        audited=f"{audited}.",
+        losses=losses,
+        evidence=f"{starts}; {report.evidence or words.EVENTS_ONLY}",
+        notes=(*report.notes, *noticed(scripts[0], is_coupled), *notes),
         unchecked=tuple(dict.fromkeys(unchecked)),
     )
-
-
-def _needs_probes(pair: Pair, sides: Sequence[ScriptSource]) -> bool:
-    """Whether the replays are so close that rounding which they still hold may explain it."""
-    first, second = map(Unobserved, pair.sources)
-    plain = replace(pair, sources=(first, second)).under(*sides[0].script.setting.interventions)
-    return run_experiments(plain).ruling.reason == "unprobed"
-
-
-def _faults(side: ScriptSource, is_reference: bool) -> list[Finding]:
-    step = side.script.first_run
-    if all(grad is None for grad in step.run.grads.values()):
-        raise ScriptError(
-            f"At step {side.script.setting.step} of {side.script.name}, no parameter has a "
-            "gradient. Look for a missing backward(), or a zero_grad() between it and step()."
-        )
-    faults = step.faults
-    if len(step.records) > 1 and math.isfinite(combined(map(distance, step.run.grads.values()))):
-        # Ranks that each compute the same gradient may round it differently.
-        tolerance = math.sqrt(step.run.unit)
-        with suppress(Unavailable):
-            replay = side.step(REPLAY.under(*side.script.setting.interventions))
-            if not replay.run.kernels:
-                step, tolerance = replay, FLOOR
-        faults = [*step.unsynced(tolerance), *faults]
-    if is_reference:
-        return [replace(fault, where=f"{fault.where}, in the reference") for fault in faults]
-    return faults

@@ -30,6 +30,7 @@ _SWITCHED_OFF = {
     "randomness": (Intervention("expectations"), Intervention("unshuffled")),
     "sample_coupling": (Intervention("running_statistics"),),
 }
+SWITCHES = tuple(_SWITCHED_OFF)
 _ALLOWED = {
     "randomness": "Randomness, which was allowed: dropout was off, nothing was shuffled, and "
     "PyTorch's other draws were fixed numbers.",

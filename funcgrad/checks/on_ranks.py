@@ -23,7 +23,7 @@ from funcgrad.runs.measure import distance
 from funcgrad.runs.ratio import ratio
 from funcgrad.runs.request import REPLAY, WORKING, Request
 from funcgrad.runs.run import Remembered, Run, Unavailable, first_run
-from funcgrad.runs.shards import disagreement, holders_of
+from funcgrad.runs.shards import disagreement, holders_of, observed_on
 from funcgrad.sources.ranks import InStep, own_group
 from funcgrad.sources.route import RouteSource
 
@@ -98,5 +98,5 @@ def _observed(sharded: bool, ranks: Sequence[Run]) -> Mapping[str, Any]:
         kind: joined([run.observed[kind] for run in ranks], names, sharded)
         if kind in ("trace", "terms")
         else first
-        for kind, first in ranks[0].observed.items()
+        for kind, first in observed_on(ranks).items()
     }

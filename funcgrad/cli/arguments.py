@@ -21,10 +21,11 @@ def new_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     audit = commands.add_parser(
         "audit",
-        help="check one step of an unmodified training script",
-        description="Run COMMAND up to an optimizer step, a few times, and check that step's "
-        "gradient: against the same samples dealt differently over micro-batches and ranks, or "
-        "against another command.",
+        help="check the steps of an unmodified training script",
+        description="Record three optimizer steps of COMMAND, and check each link: the data, the "
+        "loss, hand-written backward passes, accumulation, ranks, clipping, precision, the update "
+        "and the learning rate. COMMAND is started up to three times, or six to find a cause, and "
+        "what it writes is thrown away.",
         usage="funcgrad audit [options] -- COMMAND...",
         epilog=_STATUSES,
     )
@@ -61,14 +62,29 @@ def _add_audit_arguments(audit: argparse.ArgumentParser) -> None:
         "--against", type=_words, metavar='"COMMAND"', help="one that should give the same gradient"
     )
     audit.add_argument(
-        "--step", type=_count, default=1, metavar="N", help="the optimizer step (default: 1)"
+        "--step", type=_count, default=1, metavar="N", help="the first step to check (default: 1)"
     )
+    audit.add_argument(
+        "--through",
+        type=_count,
+        metavar="N",
+        help="the last step to record, as to reach a NaN or an epoch's end (default: two more)",
+    )
+    audit.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="CHECK",
+        help="a check that must not be skipped, such as regrouping",
+    )
+    audit.add_argument("--strict", action="store_true", help="let warnings fail")
     audit.add_argument(
         "--allow",
         action="append",
         default=[],
         metavar="CODE",
-        help="a cause that is intended: sample_coupling, randomness, not_optimized or unsynced",
+        help="the code of a warning that is meant, or scale, weighting, sample_coupling, "
+        "randomness, not_optimized or unsynced",
     )
     audit.add_argument(
         "--timeout", type=float, metavar="S", help="the most seconds that one start may take"

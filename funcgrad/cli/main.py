@@ -67,7 +67,17 @@ def _audit(arguments: Namespace) -> Report:
         raise ValueError(
             "there is no command to audit. Give one: funcgrad audit -- python train.py"
         )
-    names = ("against", "step", "allow", "timeout", "shared", "writable")
+    names = (
+        "against",
+        "step",
+        "through",
+        "require",
+        "strict",
+        "allow",
+        "timeout",
+        "shared",
+        "writable",
+    )
     options = {name: vars(arguments)[name] for name in names}
     return audit(words, **options, progress=complain)
 

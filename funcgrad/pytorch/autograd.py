@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -111,20 +111,47 @@ def in_forward_mode() -> bool:
     return bool(_FORWARD_LEVEL.value >= 0)
 
 
+@dataclass(frozen=True)
+class EngineCall:
+    """A call of `backward` or `autograd.grad`, as it reaches the engine."""
+
+    roots: Sequence[Any]
+    given: Sequence[Any]
+    keeps_graph: bool
+    creates_graph: bool
+    inputs: Sequence[Any]
+    accumulates: bool
+    run: Callable[..., Any]
+    """With `keep_graph=True` it keeps the graph, whatever the caller asked."""
+
+
 @contextmanager
-def backward_calls(around: Callable[[Any, bool, Callable[[], Any]], Any]) -> Iterator[None]:
-    """Run each backward pass through `around(roots, whether it writes to .grad, run)`."""
+def backward_calls(around: Callable[[EngineCall], Any]) -> Iterator[None]:
+    """Run each backward pass through `around`."""
     engine, active = _ENGINE.value, True
 
     class Engine:
         def __getattr__(self, name: str) -> Any:
             return getattr(engine, name)
 
-        def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
-            run = partial(engine.run_backward, roots, *args, **kwargs)
+        def run_backward(
+            self,
+            roots: Any,
+            given: Any,
+            keeps: bool,
+            creates: bool,
+            inputs: Any,
+            *rest: Any,
+            **kw: Any,
+        ) -> Any:
+            def run(keep_graph: bool = False) -> Any:
+                keep_graph |= keeps
+                return engine.run_backward(roots, given, keep_graph, creates, inputs, *rest, **kw)
+
             if not active:  # A block that began later still holds this engine.
                 return run()
-            return around(roots, kwargs.get("accumulate_grad", False), run)
+            accumulates = kw.get("accumulate_grad", False)
+            return around(EngineCall(roots, given, keeps, creates, inputs or (), accumulates, run))
 
     try:
         with _ENGINE.patched(Engine()):

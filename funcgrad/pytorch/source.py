@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import inspect
 import os
-import re
 import sys
 import sysconfig
 import traceback
@@ -22,19 +21,21 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.private import (
+from funcgrad.pytorch.autograd import (
     called_by_autograd_engine,
     custom_function,
     next_sequence_number,
     running_node,
     sequence_number,
-    transform_level,
 )
+from funcgrad.pytorch.registry import TorchName
+from funcgrad.pytorch.torchscript import is_scripted
+from funcgrad.pytorch.transforms import transform_level
 
+_MODULE_CALL = TorchName("torch.nn.Module._call_impl", needed_for="following the calls of modules")
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
-_DECORATORS = re.compile("wrap|decorat|^inner$|^_fn$|^__")
 
 
 def is_ours(path: str) -> bool:
@@ -67,13 +68,6 @@ def current_line() -> str:
     return _first_users(_stack())
 
 
-def script_line() -> str:
-    """The innermost line outside the installed packages, such as a trainer's caller."""
-    frames = list(traceback.walk_stack(sys._getframe(1)))
-    own = [(frame, line) for frame, line in frames if "-packages" not in frame.f_code.co_filename]
-    return _first_users(own) or _first_users(frames)
-
-
 def _applying_line() -> str:
     """Inside the forward of an `autograd.Function`, the line that applied it."""
     if torch.is_grad_enabled():
@@ -94,19 +88,6 @@ def calling_package() -> str:
 
 def failing_line(error: BaseException) -> str:
     return _first_users(reversed(list(traceback.walk_tb(error.__traceback__))))
-
-
-def called_function() -> str:
-    """The name of the PyTorch function that the user's innermost line called, if it is Python."""
-    name = ""
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if is_users(frame.f_code.co_filename):
-            break
-        # Decorators give the outermost frames names that the user never wrote.
-        inner = frame.f_code.co_name
-        if frame.f_code.co_filename.startswith(_TORCH) and not _DECORATORS.search(inner):
-            name = inner.lstrip("_")
-    return name
 
 
 def user_stacklevel() -> int:
@@ -250,18 +231,14 @@ class Locator:
 @contextmanager
 def module_calls(around: Callable[[nn.Module, Any, Callable[[], Any]], Any]) -> Iterator[None]:
     """Run every call of a module through `around(module, its arguments, run)`."""
-    base: Any = nn.Module
-    original = base._call_impl
+    original = _MODULE_CALL.value
 
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return around(self, (args, kwargs), lambda: original(self, *args, **kwargs))
 
-    base._call_impl = call
-    try:
+    with _MODULE_CALL.patched(call):
         yield
-    finally:
-        base._call_impl = original
 
 
 def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(n, m) for n, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)]
+    return [(n, m) for n, m in model.named_modules() if not is_scripted(m)]

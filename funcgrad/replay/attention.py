@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from funcgrad.pytorch.dispatch import Op, Proceed, tensors_of
 from funcgrad.replay.blocked_attention import FUSED, BlockedAttention, Kept, positions_of
-from funcgrad.replay.mode import Op, Proceed, tensors_of
 from funcgrad.replay.shadows import Shadows
 from funcgrad.runs.measure import distance
 from funcgrad.state.randomness import RandomState

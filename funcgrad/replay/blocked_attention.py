@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad.replay.mode import Op
+from funcgrad.pytorch.dispatch import Op
 
 FUSED = {
     f"_scaled_dot_product_{kind}{half}"

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from funcgrad.pytorch.dispatch import Mode
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.source import Locator
-from funcgrad.replay.mode import Mode
+from funcgrad.record.recorder import Recorder
 from funcgrad.replay.shadows import Shadows
 from funcgrad.runs.measure import SKETCH
 from funcgrad.runs.shards import part_of, sketch_of_part
@@ -28,6 +29,7 @@ class RunContext:
     """Follows the run only if it has observers."""
     holders: Sequence[nn.Module]
     """`model`, and any model from which it gets its weights."""
+    recorder: Recorder
 
     def exact(self, tensor: Tensor) -> Tensor:
         """The value behind a tensor. Call it in a hook of the mode, or under `unobserved()`."""

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcgrad.pytorch.dispatch import Op, tensors_of
 from funcgrad.pytorch.ops import float_arguments, op_name
-from funcgrad.replay.mode import Op, tensors_of
 from funcgrad.state.randomness import RandomState, state_bytes
 
 DRAWS = {

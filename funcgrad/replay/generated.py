@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcgrad.pytorch.dispatch import Mode, tensors_of
 from funcgrad.pytorch.inductor import Graph, own_draw
 from funcgrad.replay.attention import FusedAttention
-from funcgrad.replay.mode import Mode, tensors_of
 from funcgrad.replay.nudge import nudged
 from funcgrad.replay.shadows import Shadows
 from funcgrad.replay.widening import Widening

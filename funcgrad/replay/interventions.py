@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.modules import BatchNorm
 from funcgrad.replay import repairs
@@ -26,7 +27,6 @@ from funcgrad.replay.draws import (
     stand_in,
     without_inner_dropout,
 )
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.hook_log import without_hook
 from funcgrad.replay.observers.weight_writes import WeightWrites
 from funcgrad.runs.compilation import COMPILE

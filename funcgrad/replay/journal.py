@@ -17,9 +17,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from funcgrad.pytorch.private import storage_key, unobserved
+from funcgrad.pytorch.dispatch import Op, Proceed, tensors_of
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.registry import patched
-from funcgrad.replay.mode import Op, Proceed, tensors_of
+from funcgrad.pytorch.tensors import storage_key
 from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.reach import Reach
 from funcgrad.state.snapshot import Snapshot

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from funcgrad.replay.mode import Op, Proceed, tensors_of
+from funcgrad.pytorch.dispatch import Op, Proceed, tensors_of
 from funcgrad.replay.nudge import is_rounded
 from funcgrad.replay.shadows import Shadows
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from funcgrad.pytorch.autograd import running_node
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.source import current_line
 from funcgrad.replay.context import RunContext
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.op_errors import Errors, can_measure, exact_results, main_results
 from funcgrad.runs.compilation import WrongOp
 from funcgrad.runs.request import Request

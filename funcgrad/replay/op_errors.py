@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from funcgrad.pytorch.dispatch import Op
 from funcgrad.replay.blocked_attention import FUSED, BlockedAttention
 from funcgrad.replay.draws import is_random
-from funcgrad.replay.mode import Op
 from funcgrad.replay.nudge import nudged
 from funcgrad.runs.measure import combined, distance, unit_roundoff
 from funcgrad.runs.ratio import ratio

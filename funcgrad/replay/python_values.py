@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.graph import BACKWARDS
 from funcgrad.pytorch.modes import mode_on, see_through, unobserved
 from funcgrad.pytorch.transforms import physical, transform_level
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.shadows import Shadows
 
 _BACKWARDS = {function: see_through(function) for function in BACKWARDS}
@@ -42,7 +42,7 @@ class PythonValues(TorchFunctionMode):
             self._exported |= is_wide or self._shadows.has(physical(args[0])[0])
         elif func is Tensor.tolist and type(args[0]) is Tensor and not transform_level():
             with unobserved():
-                if self._shadows.has(args[0]) and not self._shadows.follow:
+                if self._shadows.has(args[0]) and self._shadows.decides:
                     return self._shadows.read(args[0]).tolist()
         return func(*args, **kwargs)
 

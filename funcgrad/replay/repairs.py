@@ -14,14 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad.inputs.batch import map_tensors
 from funcgrad.pytorch.checkpoints import without_checkpoints
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.graph import BACKWARDS
 from funcgrad.pytorch.registry import patched
-from funcgrad.pytorch.source import called_function
 from funcgrad.replay.context import RunContext
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.backward_log import DETACHES, backward_numbers, full_name
 
-_CLIPS = {"mul_", "_foreach_mul_", "clamp_", "_foreach_clamp_min_", "_foreach_clamp_max_"}
 _KINKED = {
     *("max", "min", "amax", "amin", "maximum", "minimum", "argmax", "argmin", "median", "kthvalue"),
     *("topk", "sort", "argsort", "relu", "relu6", "leaky_relu", "hardtanh", "threshold", "abs"),
@@ -80,7 +78,7 @@ class WithoutTies(TorchFunctionMode):
 @contextmanager
 def without_clipping(context: RunContext) -> Iterator[None]:
     def hook(op: Op, proceed: Proceed) -> Any:
-        if op.name in _CLIPS and "clip_grad" in called_function():
+        if context.recorder.flow.would_clip(op):
             return None if "foreach" in op.name else op.args[0]
         return proceed(op)
 

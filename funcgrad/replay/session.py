@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from funcgrad.pytorch.dispatch import Hook, Mode
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.modes import (
     dispatch_modes,
@@ -22,11 +22,13 @@ from funcgrad.pytorch.modes import (
 )
 from funcgrad.pytorch.source import Locator
 from funcgrad.pytorch.threads import following_threads
+from funcgrad.record.listener import Detail, Listener
+from funcgrad.record.patches import recording
+from funcgrad.record.recorder import Recorder
 from funcgrad.replay.attention import FusedAttention
 from funcgrad.replay.compiled import Regions
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.interventions import INTERVENTIONS
-from funcgrad.replay.mode import Hook, Mode, tensors_of
 from funcgrad.replay.narrowing import Narrowing
 from funcgrad.replay.nudge import nudge_
 from funcgrad.replay.observers.registry import OBSERVERS
@@ -49,7 +51,8 @@ class Session:
 
     It does not protect the user's state: a nudge or an intervention may change the weights.
     `inputs` are nudged with them, and `hooks` see the ops before the shadows do. `origin` is a
-    model from which the code gives `model` its weights.
+    model from which the code gives `model` its weights. Without a `recorder` that is already
+    running, it has one of its own.
 
     It may be left inside a backward pass, also in autograd's worker thread. The engine then puts
     the entering thread's modes back, though they do nothing. Leave it again there to remove them.
@@ -63,12 +66,20 @@ class Session:
         inputs: Sequence[Tensor] = (),
         hooks: Sequence[Hook] = (),
         origin: nn.Module | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self._request, self._hooks = request, hooks
         models = (model,) if origin is None else (origin, model)
         shadows = _shadows(request, models)
-        self.context = RunContext(model, params, inputs, Mode(), shadows, Locator(model), models)
+        self._has_own_recorder = recorder is None
+        recorder = recorder or Recorder(lambda: params, Listener(), Detail(follows_all_ops=True))
+        self.context = RunContext(
+            model, params, inputs, Mode(), shadows, Locator(model), models, recorder
+        )
         self.steps = Steps(self.context, request.keep)
+        self.beside = Steps(self.context, request.keep, is_exact=False) if request.beside else None
+        if self._has_own_recorder:
+            recorder.listener = self.steps
         self._observed: dict[str, Any] = {}
         self._regions = Regions(self.context, request)
         self._ops = OpCheck(self.context, request)
@@ -99,8 +110,7 @@ class Session:
             stack.enter_context(self._regions.following())
             for hook in self._hooks:
                 context.mode.add(hook)
-            context.mode.add(self.steps)
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            self._record(stack)
             if request.observers:
                 # Autograd numbers its nodes by thread, and observers find places by those numbers.
                 self._multithreading = _SingleThreaded()
@@ -127,20 +137,23 @@ class Session:
             if self._multithreading is not None:
                 self._multithreading.restore()
 
-    def result(self) -> Run:
+    def result(self, steps: Steps | None = None) -> Run:
+        steps = steps or self.steps
         params, shadows = self.context.params, self.context.shadows
-        kept = self.steps.gradients()
+        kept = steps.gradients()
         with unobserved():
-            sketches = {k: kept[k][1] if k in kept else sketch(None, p) for k, p in params.items()}
+            sketches = {
+                k: kept[k].sketch if k in kept else sketch(None, p) for k, p in params.items()
+            }
             constants = shadows.constants.found() if shadows else frozenset()
             kernels = shadows.kernels() if shadows else ()
         unit = max(self._ops.unit, *(unit_roundoff(p.dtype) for p in params.values()))
         return Run(
-            {name: kept[name][0] if name in kept else None for name in params},
+            {name: kept[name].grad if name in kept else None for name in params},
             sketches,
             {name: p.numel() for name, p in params.items()},
             max(unit, shadows.unit) if shadows else unit,
-            self.steps.clipping(),
+            {name: own.clipped_by for name, own in kept.items() if own.clipped_by},
             constants,
             kernels,
             observed=self._observed,
@@ -148,15 +161,15 @@ class Session:
             compilation=self._regions.log if self._regions.log.regions else None,
             uncompiled=self._regions.uncompiled,
             wrong_ops=tuple(self._ops.wrong.values()),
-            parts=self.steps.parts,
+            parts=steps.parts,
         )
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
-        if self.context.shadows is not None:
-            for state in optimizer.state.values():
-                for tensor in tensors_of(list(state.values()) if isinstance(state, dict) else []):
-                    self.context.shadows.ignore(tensor)
-        return self.steps.before_step(optimizer, args, kwargs)
+    def _record(self, stack: ExitStack) -> None:
+        """The recorder becomes a hook of this mode, so that it sees no op on the shadows."""
+        recorder = self.context.recorder
+        if self._has_own_recorder:
+            stack.enter_context(recording(recorder))
+        stack.enter_context(recorder.as_hook_of(self.context.mode, self.context.exact))
 
     def _nudge_digits(self) -> None:
         """Tensors that have a shadow are nudged there. The others are nudged themselves."""
@@ -189,4 +202,4 @@ def _shadows(request: Request, models: Sequence[nn.Module]) -> Shadows | None:
     dtype = getattr(torch, request.precision)
     held = (p for model in models for p in model.parameters())
     weights = [local_tensor(p) for p in held if p.layout == torch.strided]
-    return Shadows(dtype, weights, request.nudge, request.follow)
+    return Shadows(dtype, weights, request.nudge, request.follow, request.beside)

@@ -36,9 +36,17 @@ class _Shadow:
 
 class Shadows:
     def __init__(
-        self, dtype: torch.dtype, weights: Sequence[Tensor], nudge: Nudge | None, follow: bool
+        self,
+        dtype: torch.dtype,
+        weights: Sequence[Tensor],
+        nudge: Nudge | None,
+        follow: bool,
+        beside: bool = False,
     ) -> None:
-        self.dtype, self.follow = dtype, follow
+        self.dtype, self.follow = dtype, follow or beside
+        """With `follow`, each op also runs as it is, and the tensors hold what that gives."""
+        self.decides = not follow
+        """Whether integer results, `.item()` and kinks go by the shadows."""
         narrow = {torch.float16, torch.bfloat16, torch.float32} - {dtype}
         self.wider = dict.fromkeys(narrow, dtype)
         if dtype == torch.float64:

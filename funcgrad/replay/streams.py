@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from funcgrad.replay.mode import Op, Proceed
+from funcgrad.pytorch.dispatch import Op, Proceed
 
 
 def blocking_copies_to_host(op: Op, proceed: Proceed) -> Any:

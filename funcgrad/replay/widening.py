@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from funcgrad.pytorch.collectives import wait_for
+from funcgrad.pytorch.dispatch import Op, Proceed, leaves, mapped, tensors_of
 from funcgrad.pytorch.tensors import storage_key
 from funcgrad.replay.draws import DRAWS, is_random
 from funcgrad.replay.forms import FORMS
-from funcgrad.replay.mode import Op, Proceed, leaves, mapped, tensors_of
 from funcgrad.replay.shadows import Shadows
 from funcgrad.state.memory import is_out_of_memory
 
@@ -144,7 +144,7 @@ class Widening:
             return shadows.writable(value, only_written)
 
         wide = op.map(widen)
-        if shadows.follow and (op.name in _STEPS or op.name in _KINKS):
+        if not shadows.decides and (op.name in _STEPS or op.name in _KINKS):
             wide = wide.where(self=shadows.near(op.get("self")).to(wide.get("self").dtype))
         return wide.where(half_to_float=False) if "softmax" in op.name else wide
 
@@ -192,7 +192,7 @@ class Widening:
                 return own
             if not isinstance(own, Tensor) or own.dtype not in self._wider:
                 exact = isinstance(own, Tensor) and own.dtype == shadows.dtype
-                if shadows.follow and not exact:
+                if not (shadows.decides or exact):
                     return own
                 return partner.to(own.device) if shadows.hosted and _both(own, partner) else partner
             if own.is_sparse or not isinstance(partner, Tensor) or own.shape != partner.shape:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from funcgrad.report.fields import (
     Cause,
+    Check,
     Drift,
     Fields,
     FrozenMap,
+    LossTerm,
     ParameterFigures,
     SumFigures,
     Verdict,
@@ -19,7 +21,17 @@ from funcgrad.report.fields import (
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["Cause", "Drift", "FrozenMap", "ParameterFigures", "Report", "SumFigures", "Verdict"]
+__all__ = [
+    "Cause",
+    "Check",
+    "Drift",
+    "FrozenMap",
+    "LossTerm",
+    "ParameterFigures",
+    "Report",
+    "SumFigures",
+    "Verdict",
+]
 
 
 @dataclass(frozen=True, repr=False)

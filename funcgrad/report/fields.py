@@ -69,6 +69,30 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Check:
+    """How one of an audit's checks came out."""
+
+    status: str
+    """`"passed"`, `"failed"`, `"warning"` or `"skipped"`."""
+    detail: str
+    """What held, what did not, or why it was skipped."""
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """One term of what a step minimises."""
+
+    where: str
+    """Its op and line."""
+    weight: float
+    """Of all its entries in the step together. A plain mean has 1."""
+    count: int
+    """Of its entries, such as tokens, over the whole step. 0 if a kernel hides them."""
+    share: float | None
+    """Its gradient projected on the whole one, so the shares add up to 1. None if not measured."""
+
+
+@dataclass(frozen=True)
 class ParameterFigures:
     """One parameter's row. Norms are L2, and `None` marks what could not be measured."""
 
@@ -137,15 +161,23 @@ class Fields:
     """What computed the parts, for `check_sum`."""
     drift: Drift | None = None
     sensitivity: float | None = None
-    """The smallest relative error in one parameter's gradient that this check would have caught."""
+    """The smallest relative difference between the two compared gradients, in one parameter, that
+    would have shown. An error that both share is no difference."""
     unchecked: tuple[str, ...] = ()
     """Sentences: what the check did not cover."""
     audited: str | None = None
-    """For an audit: the step, its samples, micro-batches and ranks, and the precision."""
+    """For an audit: the steps, their samples, micro-batches and ranks, and the precision."""
+    checks: Mapping[str, Check] = field(default_factory=dict)
+    """For an audit: each check by its name."""
+    losses: tuple[LossTerm, ...] = ()
+    """For an audit: what its first step minimises."""
+    warnings: tuple[Cause, ...] = ()
+    """What a correct script might do on purpose. They leave the verdict alone."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parameters", FrozenMap(self.parameters))
         object.__setattr__(self, "sums", FrozenMap(self.sums))
+        object.__setattr__(self, "checks", FrozenMap(self.checks))
 
     @property
     def ok(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
-from funcgrad.report import audit_claims, backward_claims, compiled_claims
+from funcgrad.report import audit_claims, backward_claims, compiled_claims, step_claims
 from funcgrad.report.fields import Cause
 from funcgrad.report.tables import digits_text, listing
 
@@ -34,6 +34,7 @@ _CONTIGUOUS = "Call .contiguous() on grad_output."
 # A claim's sentence, then its remedy if it has one. The last remedy of a finding is the one shown.
 _CLAIMS: dict[str, tuple[str, ...]] = {
     **audit_claims.CLAIMS,
+    **step_claims.CLAIMS,
     **backward_claims.CLAIMS,
     **compiled_claims.CLAIMS,
     "closed": ("{how}, the routes agree: the gap is {remaining:gap}.",),
@@ -74,15 +75,14 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "The graph is cut by {how}.",
         "Take the step out of torch.no_grad().",
     ),
-    "clips midway": ("{route} clips .grad with {function} between its backward passes.", _CLIP),
-    "clips": ("{route} clips .grad with {function} at the end.", _CLIP),
+    "clips midway": ("{route} clips .grad between its backward passes.", _CLIP),
+    "clips": ("{route} clips .grad at the end.", _CLIP),
     "clip differently": (
-        "both routes clip .grad with {function} at the end, but to other limits or in other "
-        "groups.",
+        "both routes clip .grad at the end, but to other limits or in other groups.",
         _CLIP,
     ),
     "clips before an edit": (
-        "{route} clips .grad with {function} before it changes .grad again at {line}, so the limit "
+        "{route} clips .grad before it changes .grad again at {line}, so the limit "
         "applies to other numbers than in {other}.",
         "Clip last, after every rescaling and reduction of .grad.",
     ),
@@ -341,6 +341,15 @@ class _Figures(Formatter):
             return listing(backward_claims.left_out_phrases(value), 8)
         if format_spec == "percent":
             return f"{float(f'{100 * value:.2g}'):g}%"
+        if format_spec == "plain":
+            return " and ".join(filter(None, [", ".join(value[:-1]), value[-1]]))
+        if format_spec == "rates":
+            shown = [f"{rate:.3g}" for rate in value]
+            return ", ".join(shown if len(shown) < 8 else [*shown[:4], "...", *shown[-2:]])
+        if format_spec == "count":
+            return str(len(value))
+        if format_spec == "unit":
+            return "samples" if value == "in class weights" else value
         if format_spec == "times":
             return {1: "once", 2: "twice"}.get(value, f"{value} times")
         if format_spec == "gap":
@@ -348,6 +357,10 @@ class _Figures(Formatter):
         if format_spec == "start":
             return value[:1].upper() + value[1:]
         return digits_text(value) if format_spec == "digits" else format(value, format_spec)
+
+
+def filled(template: str, facts: Mapping[str, Any]) -> str:
+    return _Figures().vformat(template, (), facts)
 
 
 def cause_of(
@@ -359,7 +372,7 @@ def cause_of(
         text[0] = re.sub(
             r"^\{(route|other|loser)\}", r"{\1:start}", text[0][:1].upper() + text[0][1:]
         )
-    texts = [[_Figures().vformat(text, (), facts) for text in own] for own in texts]
+    texts = [[filled(text, facts) for text in own] for own in texts]
     remedies = [remedy for _, *own in texts for remedy in own]
     message = " ".join(sentence for sentence, *_ in texts if sentence)
     return Cause(code, where, message, remedies[-1] if remedies else "", remaining)

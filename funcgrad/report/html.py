@@ -12,13 +12,17 @@ from funcgrad.report.fields import Fields
 from funcgrad.report.plots import plot_report
 from funcgrad.report.tables import Table, printable
 from funcgrad.report.text import (
-    cause_lines,
+    audited_sentence,
+    cause_blocks,
+    check_rows,
     footnotes,
     gap_sentence,
     legend,
+    loss_table,
     parameter_table,
     split_sentence,
     sum_table,
+    title,
 )
 
 _NOTEBOOK_ROWS = 200
@@ -32,9 +36,10 @@ _STYLE = """<style>
   padding: .25em .8em; text-align: right; white-space: nowrap; border-bottom: 1px solid #8884 }
 .funcgrad th:first-child, .funcgrad td:first-child {
   text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 10em }
+.funcgrad .checks th, .funcgrad .checks td { text-align: left; white-space: normal }
 .funcgrad .verdict { color: #fff; background: #b3261e; padding: .15em .5em; border-radius: .25em }
 .funcgrad .verdict.ok { background: #1b6e3c }
-.funcgrad dl { display: grid; grid-template-columns: 4em 1fr; gap: .2em .5em;
+.funcgrad dl { display: grid; grid-template-columns: 4.5em 1fr; gap: .2em .5em;
   border-left: 3px solid #b3261e; padding-left: .8em }
 .funcgrad dt, .funcgrad dd { margin: 0; width: auto; float: none }
 .funcgrad dt { font-weight: bold }
@@ -72,12 +77,17 @@ def report_page(report: Fields) -> str:
 
 def _findings(report: Fields) -> list[str]:
     kind = "verdict ok" if report.ok else "verdict"
-    badge = f'<strong class="{kind}">{report.verdict.value.upper()}</strong>'
-    head = f"<p>{badge} {_escape(report.summary)}</p>"
-    if report.audited:
-        head = _paragraph(f"Audited: {report.audited}") + head
-    causes = [_cause(cause_lines(report, cause)) for cause in report.causes]
-    return [head, _paragraph(gap_sentence(report)), *causes]
+    badge = f'<strong class="{kind}">{title(report)}</strong>'
+    parts = [f"<p>{badge} {_escape(report.summary)}</p>"]
+    parts += [_paragraph(audited_sentence(report)), _paragraph(gap_sentence(report))]
+    if report.losses:
+        parts.append(_table(replace(loss_table(report), max_rows=len(report.losses))))
+    if report.checks:
+        rows = check_rows(report)
+        parts.append(
+            f'<div class="checks">{_table(Table(["check", "status", ""], rows, len(rows)))}</div>'
+        )
+    return [*parts, *map(_cause, cause_blocks(report))]
 
 
 def _cause(lines: dict[str, str]) -> str:

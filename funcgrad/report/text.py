@@ -15,14 +15,22 @@ _NO_REPLAY = 2.0**-16
 
 
 def report_text(report: Fields) -> str:
-    head = [f"{report.verdict.value.upper()}: {report.summary}", gap_sentence(report)]
+    head = [f"{title(report)}: {report.summary}", audited_sentence(report), gap_sentence(report)]
     blocks = ["\n".join(paragraph(line) for line in head if line)]
-    if report.audited:
-        blocks.insert(0, paragraph(report.audited, "Audited: "))
-    for cause in report.causes:
-        lines = cause_lines(report, cause).items()
-        blocks.append("\n".join(paragraph(text, f"{label + ':':<7}") for label, text in lines))
-    if report.parameters:
+    if report.losses:
+        blocks.append(table_text(loss_table(report)))
+    if report.checks:
+        blocks.append(
+            "\n".join(paragraph(row[2], f"{row[0]:<14}{row[1]:<9}") for row in check_rows(report))
+        )
+    for lines in cause_blocks(report):
+        width = max(map(len, lines)) + 2
+        blocks.append(
+            "\n".join(
+                paragraph(text, f"{label + ':':<{max(width, 7)}}") for label, text in lines.items()
+            )
+        )
+    if shows_parameters(report):
         table = parameter_table(report, only_failed=True)
         blocks.append(f"{table_text(table)}\n{paragraph(legend(table))}")
     if report.sums and report.verdict is not Verdict.MISMATCH:  # No sum would cure a bug.
@@ -32,11 +40,70 @@ def report_text(report: Fields) -> str:
     return "\n\n".join(blocks)
 
 
-def cause_lines(report: Fields, cause: Cause) -> dict[str, str]:
-    """A remedy is called a fix only if the gap was measured to close with it."""
-    advice = "Fix" if cause.remaining is not None and _is_closed(report) else "Try"
-    lines = {"Cause": f"[{cause.code}] {cause.message}", "Where": cause.where, advice: cause.remedy}
+def title(report: Fields) -> str:
+    """An audit passes or fails. A comparison of two gradients has its verdict."""
+    if not report.checks or report.verdict is Verdict.INCONCLUSIVE:
+        return report.verdict.value.upper()
+    return "PASSED" if report.ok else "FAILED"
+
+
+def audited_sentence(report: Fields) -> str:
+    return f"Audited: {report.audited}" if report.audited else ""
+
+
+def loss_table(report: Fields) -> Table:
+    rows = [
+        [
+            term.where,
+            f"{term.weight:.2f}" if 0.1 <= term.weight < 1000 else f"{term.weight:.3g}",
+            str(term.count or "-"),
+            "-" if term.share is None else f"{term.share:.0%}",
+        ]
+        for term in report.losses
+    ]
+    return Table(
+        ["The step minimises", "weight", "terms", "share of the gradient"], rows, wraps=True
+    )
+
+
+def check_rows(report: Fields) -> list[tuple[str, str, str]]:
+    return [
+        (name, "FAILED" if check.status == "failed" else check.status, check.detail)
+        for name, check in report.checks.items()
+    ]
+
+
+def shows_parameters(report: Fields) -> bool:
+    """In an audit, their table only says something if a comparison is all that has failed."""
+    if not report.checks:
+        return bool(report.parameters)
+    return not _events_show_a_fault(report) and any(
+        not row.verdict.ok for row in report.parameters.values()
+    )
+
+
+def _events_show_a_fault(report: Fields) -> bool:
+    failed = {name for name, check in report.checks.items() if check.status == "failed"}
+    return bool(failed - {"backward", "precision", "regrouping", "against"})
+
+
+def cause_blocks(report: Fields) -> list[dict[str, str]]:
+    warnings = [cause for cause in report.warnings if cause not in report.causes]
+    return [
+        *(_cause_lines("Cause", cause, _advice(report, cause)) for cause in report.causes),
+        *(_cause_lines("Warning", cause, "Try") for cause in warnings),
+    ]
+
+
+def _cause_lines(kind: str, cause: Cause, advice: str) -> dict[str, str]:
+    lines = {kind: f"[{cause.code}] {cause.message}", "Where": cause.where, advice: cause.remedy}
     return {label: text for label, text in lines.items() if text}
+
+
+def _advice(report: Fields, cause: Cause) -> str:
+    """A remedy is called a fix if the fault itself was seen, or the gap was measured to close."""
+    is_closed = cause.remaining is not None and _is_closed(report)
+    return "Fix" if is_closed or _events_show_a_fault(report) else "Try"
 
 
 def _is_closed(report: Fields) -> bool:
@@ -50,6 +117,13 @@ def _is_closed(report: Fields) -> bool:
 def gap_sentence(report: Fields) -> str:
     if report.gap is None or report.verdict in (Verdict.IDENTICAL, Verdict.NONFINITE):
         return ""
+    if report.checks:
+        compared = [
+            report.checks[name] for name in ("regrouping", "against") if name in report.checks
+        ]
+        if all(check.status != "failed" for check in compared) or report.replay_gap is None:
+            return ""
+        return f"In float64, the two gradients differ by {report.replay_gap:.3g} of their size."
     text = f"The relative gap is {figure(report.gap)}"
     if report.replay_gap is not None:
         text += f", and {figure(report.replay_gap)} in float64"
@@ -64,10 +138,15 @@ def gap_sentence(report: Fields) -> str:
 def footnotes(report: Fields) -> list[tuple[str, str]]:
     """The notes, and what the verdict is worth, as labelled sentences."""
     lines = [("Note", note) for note in report.notes if note not in report.unchecked]
-    if report.sensitivity is not None and report.verdict.ok:
-        seen = f"an error of {report.sensitivity:.1e} in any one gradient would have been caught."
+    compared = [report.checks[name] for name in ("regrouping", "against") if name in report.checks]
+    if report.sensitivity is not None and report.ok and all(c.status == "passed" for c in compared):
+        seen = (
+            f"a difference of {report.sensitivity:.1e} between the two compared gradients would "
+            "have shown, in any parameter. An error that both share would not."
+        )
         lines.append(("Sensitivity", seen))
-    return lines + [("Not checked", sentence) for sentence in report.unchecked]
+    listed = {f"{name}: {check.detail}." for name, check in report.checks.items()}
+    return lines + [("Not checked", line) for line in report.unchecked if line not in listed]
 
 
 def split_sentence(report: Fields) -> str:

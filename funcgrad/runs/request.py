@@ -45,6 +45,8 @@ class Request:
     checked: bool = False
     """Whether to measure each op against float64, and to put the wrong ones right.
     A replay only measures a few."""
+    beside: bool = False
+    """Whether a replay also computes the working run, in the tensors themselves."""
 
     def under(self, *interventions: Intervention) -> Request:
         return replace(self, interventions=(*interventions, *self.interventions))

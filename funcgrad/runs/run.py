@@ -121,6 +121,8 @@ class Pair:
     """Whether the sides are the same code, with the samples grouped differently."""
     may_vanish: bool = False
     """Whether gradients that are all zero are an answer, as a function's are at a kink."""
+    indices: Sequence[Sequence[Sequence[int]]] = ()
+    """By rank and micro-batch, the samples' indices in their data set, where those are known."""
 
     def run(self, side: int, request: Request) -> Run:
         run = self.sources[side].run(request.under(*self.interventions))

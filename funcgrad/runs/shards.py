@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import is_dtensor, local_tensor, shard_offset
+from funcgrad.pytorch.dtensor import is_dtensor, local_tensor, shard_offset
 from funcgrad.runs.measure import BLOCK, combined, distance, signs, sketch_on_device
 from funcgrad.runs.run import Run
 
@@ -86,8 +86,17 @@ def added_up(ranks: Sequence[Run]) -> Run:
         constants=frozenset().union(*(run.constants for run in ranks)),
         kernels=tuple(dict.fromkeys(kernel for run in ranks for kernel in run.kernels)),
         left_out=tuple(dict.fromkeys(line for run in ranks for line in run.left_out)),
+        observed=observed_on(ranks),
         parts={},
     )
+
+
+def observed_on(ranks: Sequence[Run]) -> Mapping[str, Any]:
+    """The first rank's. But a NaN may begin on any, and then reaches the others as given."""
+    if "nonfinite" not in ranks[0].observed:
+        return ranks[0].observed
+    origins = [origin for run in ranks for origin in run.observed["nonfinite"]]
+    return {**ranks[0].observed, "nonfinite": origins}
 
 
 def holders_of(ranks: Sequence[Run], name: str) -> list[list[int]]:

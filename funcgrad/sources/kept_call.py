@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.inputs.batch import map_leaves, strided_like, tensors_in
-from funcgrad.pytorch.autograd import backward_calls
+from funcgrad.pytorch.autograd import EngineCall, backward_calls
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.function_calls import Definition
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.replay.journal import Journal
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.session import Session
 from funcgrad.runs.backward import Reason
 from funcgrad.runs.measure import in_float64
@@ -150,10 +150,10 @@ class KeptCall:
         result.unit, result.is_exact = shadows.unit, not shadows.kernels()
 
 
-def _without_accumulation(_: Any, accumulates: bool, run: Callable[[], Any]) -> Any:
-    if accumulates:
+def _without_accumulation(call: EngineCall) -> Any:
+    if call.accumulates:
         raise LeftOut("wrapper")
-    return run()
+    return call.run()
 
 
 def _rounds(op: Op) -> bool:

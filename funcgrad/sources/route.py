@@ -22,8 +22,8 @@ from funcgrad.inputs.batch import (
     take,
     tensors_in,
 )
+from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.parallel import gathered, renew_reducer
-from funcgrad.pytorch.private import local_tensor
 from funcgrad.pytorch.source import describe_error, module_label
 from funcgrad.replay.journal import Journal
 from funcgrad.replay.session import Session

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from funcgrad.pytorch.private import unobserved
+from funcgrad.pytorch.modes import unobserved
 
 _HUGE_PAGE = 2**21
 

@@ -21,7 +21,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.private import local_tensor, unobserved
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.uses import HELPER_USES, MODULE_USES
 from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.reach import Reach, reach

@@ -19,8 +19,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from funcgrad.pytorch.autograd import accumulate_hooks, gradient_hooks
+from funcgrad.pytorch.modules import forward_hooks, slots_of
 from funcgrad.pytorch.parallel import fsdp_state
-from funcgrad.pytorch.private import accumulate_hooks, forward_hooks, gradient_hooks, slots_of
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 2048  # A longer container is data, not state.

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.private import accumulate_hooks, gradient_hooks, parametrization_cache
+from funcgrad.pytorch.autograd import accumulate_hooks, gradient_hooks
+from funcgrad.pytorch.modules import parametrization_cache
 from funcgrad.state.reach import Reach, value_of
 
 

@@ -16,14 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.inputs.batch import strided_like
+from funcgrad.pytorch.autograd import rebind_hooks
+from funcgrad.pytorch.dtensor import is_dtensor, local_tensor
 from funcgrad.pytorch.parallel import put_local, unsynced_aside
-from funcgrad.pytorch.private import (
-    is_dtensor,
-    local_tensor,
-    rebind_hooks,
-    storage_key,
-    swap_contents,
-)
+from funcgrad.pytorch.tensors import storage_key, swap_contents
 from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.reach import Reach
 

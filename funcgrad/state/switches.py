@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from funcgrad.pytorch.private import float32_precisions
+from funcgrad.pytorch.precision import float32_precisions
 
 _backends: Any = torch.backends
 _cuda, _utils = _backends.cuda, torch.utils.deterministic

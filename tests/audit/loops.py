@@ -36,10 +36,10 @@ def unchecked(report):
 
 
 def line_of(function, text):
-    """`file.py:12` for the line of a function that holds `text`."""
+    """`file.py:12 in function` for the line of a function that holds `text`."""
     lines, first = inspect.getsourcelines(function)
     (offset,) = [i for i, line in enumerate(lines) if text in line]
-    return f"{function.__module__.rpartition('.')[2]}.py:{first + offset}"
+    return f"{function.__module__.rpartition('.')[2]}.py:{first + offset} in {function.__name__}"
 
 
 def language(bug="", batch=4, accum=2, data=None, seed=None, prepare=None, **loading):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from funcgrad.auditing.inside.backward_check import BackwardCheck
 from funcgrad.checks.examine import worded
-from funcgrad.replay.mode import Mode
+from funcgrad.pytorch.dispatch import Mode
 from funcgrad.report.backward_claims import DETAILS
 from funcgrad.report.findings import _Figures
 from funcgrad.rules.backward import check

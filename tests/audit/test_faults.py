@@ -102,13 +102,13 @@ def test_float16_without_a_scaler():
     assert (report.verdict, codes(report)) == ("precision_loss", ["underflow"]), report
 
 
-def scaled(bug="", scale=2.0**19, fused=False, loss_fn=cross_entropy):
+def scaled(bug="", scale=2.0**20, fused=False, loss_fn=cross_entropy):
     model, scaler = network(), torch.GradScaler("cpu", init_scale=scale)
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
     for i, (x, y) in enumerate(DataLoader(points(240), 4, shuffle=True), 1):
         with torch.autocast("cpu", torch.float16):
             loss = loss_fn(model, x, y)
-        scaler.scale(loss).backward()
+        scaler.scale(loss / 2).backward()
         if i % 2:
             continue
         if not bug:
@@ -162,7 +162,7 @@ def with_closure(loss_fn, clears=True):
         def closure(window=window):
             if clears:
                 optimizer.zero_grad()
-            losses = [loss_fn(model, x, y) for x, y in window]
+            losses = [loss_fn(model, x, y) / 3 for x, y in window]
             for loss in losses:
                 loss.backward()
             return sum(losses)
@@ -181,7 +181,7 @@ def two_optimizers(bug="", loss_fn=cross_entropy):
     model = network()
     first, second = torch.optim.SGD(model[0].parameters()), torch.optim.Adam(model[3].parameters())
     for i, (x, y) in enumerate(DataLoader(points(), 4), 1):
-        loss_fn(model, x, y).backward()
+        (loss_fn(model, x, y) / 2).backward()
         if i % 2 == 0:
             first.step()
             first.zero_grad()
@@ -347,7 +347,7 @@ def test_random_masks_select_some_tokens(draw, own_mean):
         masks = [draw(torch.full(ids.shape, 0.15)) & (ids > 0) for ids in window]
         for ids, mask in zip(window, masks, strict=True):
             loss = F.cross_entropy(model(ids)[mask], ids[mask], reduction="sum")
-            (loss / (mask.sum() if own_mean else sum(map(torch.sum, masks)))).backward()
+            (loss / (2 * mask.sum() if own_mean else sum(map(torch.sum, masks)))).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -373,8 +373,9 @@ def test_an_optimizer_that_seldom_steps(clears):
                 if clears:
                     slow.zero_grad()
 
-    assert "has no part in it" in unchecked(audit(train))
-    assert codes(audit(train, step=3)) == ["grad_edited"] * (not clears)
+    assert "has no part in" in unchecked(funcgrad.audit(train, through=2))
+    for step in (1, 3):
+        assert codes(audit(train, step=step)) == ["grad_edited"] * (not clears)
 
 
 def test_samples_that_are_meant_to_meet_can_be_allowed():
@@ -384,4 +385,7 @@ def test_samples_that_are_meant_to_meet_can_be_allowed():
     assert not audit(classify, mixed)
     report = funcgrad.audit(lambda: classify(mixed), allow="sample_coupling")
     assert report
-    assert "Weighting" in unchecked(report)
+    assert (report.checks["regrouping"].status, report.checks["loss"].status) == (
+        "skipped",
+        "passed",
+    )

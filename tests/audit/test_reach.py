@@ -17,7 +17,7 @@ from tests.audit.loops import audit, classify, codes, network
 from tests.audit.test_regrouping import lazy
 
 pytestmark = pytest.mark.usefixtures("project")
-BOOT = Path(funcgrad.__file__).parent / "scripts" / "boot"
+BOOT = Path(funcgrad.__file__).parent / "auditing" / "boot"
 
 
 def test_the_users_sitecustomize_still_runs(monkeypatch):

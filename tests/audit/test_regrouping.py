@@ -1,4 +1,4 @@
-"""One script against itself, with its samples dealt differently."""
+"""One script against itself, with its samples regrouped."""
 
 import random
 import threading
@@ -63,7 +63,7 @@ def test_a_mean_over_each_micro_batch_is_found_however_the_data_is_loaded(option
     good = audit(language, **options)
     assert good.verdict == "rounding", good
     assert good.replay_gap < 1e-13
-    assert "nothing to deal" not in unchecked(good)
+    assert good.checks["regrouping"].status == "passed"
     bad = audit(language, "mean", **options)
     assert (bad.verdict, codes(bad)) == ("mismatch", ["weighting"]), bad
 
@@ -75,14 +75,20 @@ def test_the_cause_has_the_token_counts_and_the_line():
     assert f"{first} and {second} target tokens" in cause.message
     assert cause.where == line_of(toy.token_loss, "cross_entropy")
     assert cause.remaining < 1e-12
-    assert str(report).startswith("Audited: step 1, with 8 samples in 2 micro-batches on 1 rank")
+    assert report.audited.startswith(
+        "steps 1 to 3, each with 8 samples in 2 micro-batches on 1 rank"
+    )
 
 
-def test_it_says_what_a_deal_cannot_show():
-    report = audit(language, "factor")
-    assert report.ok
-    assert all(words in unchecked(report) for words in ("common", "--against", "dropout"))
-    assert "only changes their order" in unchecked(audit(language, "mean", batch=1))
+def test_the_events_show_what_regrouping_cannot():
+    for report, code in (
+        (audit(language, "factor"), "scale"),
+        (audit(language, "mean", batch=1), "weighting"),
+    ):
+        assert codes(report) == [code]
+        assert report.checks["regrouping"].status != "failed"
+    assert "only their order" in unchecked(report)
+    assert "dropout" in unchecked(report)
 
 
 def class_weights(model, x, y):
@@ -126,7 +132,7 @@ def one_term_wrong(model, x, y):
         (normalised_inputs, "sample_coupling"),
     ],
 )
-def test_losses_that_depend_on_the_deal(loss_fn, code):
+def test_losses_that_depend_on_the_grouping(loss_fn, code):
     report = audit(classify, loss_fn)
     assert (report.verdict, codes(report)) == ("mismatch", [code]), report
 
@@ -221,7 +227,7 @@ def peeked_at(loader):
     "wrap", [validated_first, looked_ahead, through_numpy, in_a_thread, peeked_at]
 )
 @pytest.mark.parametrize("step", [1, 2])
-def test_only_the_batches_of_the_step_are_dealt(wrap, step):
+def test_only_the_batches_of_the_step_are_regrouped(wrap, step):
     good = audit(classify, wrap=wrap, step=step)
     assert good.ok, good
     assert "12 samples in 3 micro-batches" in good.audited
@@ -233,7 +239,7 @@ def split_by_hand(loss_fn, steps_on_each):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for x, y in DataLoader(points(), 12):
         for part in zip(x.chunk(3), y.chunk(3), strict=True):
-            loss_fn(model, *part).backward()
+            (loss_fn(model, *part) / 3).backward()
             if steps_on_each:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -274,9 +280,12 @@ def own_generator(model, x, y):
 
 @pytest.mark.parametrize("loss_fn", [noisy, dropped_paths, mixup, numpy_noise, own_generator])
 def test_noise_in_the_step_is_never_a_mismatch(loss_fn):
-    report = audit(classify, loss_fn)
-    expected = "rounding" if loss_fn in (noisy, dropped_paths, mixup) else "inconclusive"
-    assert report.verdict == expected, report
+    report = funcgrad.audit(partial(classify, loss_fn))
+    assert report.verdict == "rounding", report
+    assert (report.checks["regrouping"].status, report.checks["loss"].status) == (
+        "skipped",
+        "passed",
+    )
 
 
 def masking(samples):

@@ -237,7 +237,7 @@ MISMATCHES = {
         accumulated(last=clip),
         classifier,
         ["grad_edited"],
-        "clip_grad_norm_",
+        "clips .grad at the end",
     ),
     "clipped by hand": (
         accumulated(count=1, last=clip),
@@ -251,7 +251,7 @@ MISMATCHES = {
         accumulated(last=lambda model: clip_by_hand(model, order=1)),
         classifier,
         ["grad_edited"],
-        "both routes rescale",
+        "both routes clip",
     ),
     "early step": (
         full(),
@@ -273,7 +273,7 @@ MISMATCHES = {
         accumulated(each=clip),
         padded,
         ["grad_edited", "weighting"],
-        "clip_grad_norm_",
+        "between its backward passes",
     ),
     "halved": (
         full(),

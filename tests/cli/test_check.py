@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -121,7 +122,7 @@ def test_a_file_from_windows_with_a_sibling_and_a_main_block(run):
     [
         ("raise ValueError('mine')", "ValueError: mine"),
         ("def build(): open('absent')", "FileNotFoundError"),
-        ("def whole(model, x): model(x.T)", "RuntimeError: mat1 and mat2"),
+        ("def whole(model, x): model(x.T)", "RuntimeError: .*mat1 and mat2"),
         ("def broken(:", "SyntaxError"),
         ("raise SystemExit(0)", "SystemExit: 0"),
     ],
@@ -131,7 +132,7 @@ def test_the_users_exception_shows_its_traceback(run, extra, last_line):
     result = run("check case.py --json")
     assert (result.status, result.out) == (2, "")
     assert 'case.py", line 25' in result.err
-    assert result.err.splitlines()[-1].startswith(last_line)
+    assert re.match(last_line, result.err.splitlines()[-1])
     assert "check_file.py" not in result.err
 
 

@@ -1,5 +1,6 @@
 """The forms in which people save gradients, and the ways in which files go bad."""
 
+import io
 import json
 import os
 import pickle
@@ -27,6 +28,21 @@ WRITERS = {
     "packed.npz": lambda grads, path: np.savez_compressed(path, **grads),
     "misnamed.pt": save_file,
 }
+
+
+def loads_legacy():
+    stream = io.BytesIO()
+    legacy_save(W, stream)
+    try:
+        torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
+def skip_if_unloadable(save):
+    if save is legacy_save and not loads_legacy():
+        pytest.skip("this PyTorch loads no legacy file safely")
 
 
 def assert_read_as(run, path, grads):
@@ -64,6 +80,7 @@ def test_a_bad_index(run, homes, words):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_format(run, name):
+    skip_if_unloadable(WRITERS[name])
     WRITERS[name](dict(reversed(GRADS.items())), name)
     report = assert_read_as(run, name, GRADS)
     assert report.parameters["fc.weight"].norm == pytest.approx(float(W.norm()))
@@ -112,6 +129,7 @@ def test_other_entries_are_ignored_aloud(run):
 
 @pytest.mark.parametrize("save", [torch.save, legacy_save])
 def test_a_file_from_a_gpu(run, monkeypatch, save):
+    skip_if_unloadable(save)
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")
         save(GRADS, "b.pt")
@@ -126,8 +144,15 @@ def refusal(run, path):
     return line
 
 
+@pytest.mark.skipif(loads_legacy(), reason="this PyTorch loads legacy files")
+def test_a_legacy_file_that_pytorch_refuses(run):
+    legacy_save(GRADS, "b.pt")
+    assert "Save it again in the default format" in refusal(run, "b.pt")
+
+
 @pytest.mark.parametrize("name", [*WRITERS, "b.npy"])
 def test_cut_files(run, name):
+    skip_if_unloadable(WRITERS.get(name))
     WRITERS.get(name, lambda _, path: np.save(path, W))(GRADS, name)
     whole = Path(name).read_bytes()
     for length in (20, len(whole) // 2, len(whole) - 1):

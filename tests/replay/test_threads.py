@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import funcgrad
+from funcgrad.pytorch.dispatch import Mode
 from funcgrad.pytorch.modes import dispatch_modes, function_modes
 from funcgrad.pytorch.threads import following_threads
-from funcgrad.replay.mode import Mode
 from funcgrad.replay.session import Session
 from funcgrad.runs.request import Request
 from funcgrad.summation.formats import is_shadowed

@@ -2,44 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from funcgrad.auditing.inputs import Inputs
+from funcgrad.auditing.inside.first_run import FirstRun
 from funcgrad.auditing.inside.generation import Generation
 from funcgrad.auditing.inside.model import Model
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.private import local_tensor, transform_level, unobserved
-from funcgrad.replay.mode import Hook
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.transforms import transform_level
+from funcgrad.record.recorder import Recorder
 from funcgrad.replay.session import Session
-from funcgrad.runs.request import Request
+from funcgrad.runs.request import Intervention, Request
 from funcgrad.runs.run import Run
 from funcgrad.state.randomness import RandomState
 
 
 class Attempt:
-    def __init__(self, request: Request, model: Model, hooks: Sequence[Hook]) -> None:
-        self.session = Session(request, model.module, model.params)
-        self.session.steps.first_steps_count = True
+    def __init__(
+        self, request: Request, model: Model, recorder: Recorder, first: FirstRun | None
+    ) -> None:
+        self.session = Session(request, model.module, model.params, recorder=recorder)
+        self._readers = [own for own in (self.session.steps, self.session.beside) if own]
+        for reader in self._readers:
+            reader.first_steps_count = True
         self.inputs = Inputs()
         self.passes = 0
         self.python_draws = False
         self.is_sound = True
         """Whether the losses are finite, and what `.grad` held before the step."""
+        self._handed: set[int] = set()
         self._first: nn.Module | None = None
         self._random: RandomState | None = None
         self._generation = Generation(self.session.context)
-        self.session.__enter__()
-        self.session.context.mode.add(self._generation)
-        for hook in hooks:  # Outside the interventions, to see the ops as the script calls them.
-            self.session.context.mode.add(hook)
+        self._stack = ExitStack()
+        self._stack.enter_context(self.session)
+        if Intervention("expectations") in request.interventions:
+            self.session.context.mode.add(self._generation)
+        if first is not None:
+            self.session.context.mode.add(first)
+            self._stack.enter_context(first.functions.capturing())
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any gradient is under way."""
+        return bool(self.passes) or self._first is not None
 
     def close(self) -> None:
-        self.session.__exit__(None, None, None)
+        self._stack.close()
+
+    def hand_over(
+        self, weights: Mapping[str, Tensor], optimizer: Optimizer | None, scale: float
+    ) -> None:
+        self._handed.update(map(id, weights.values()))
+        for reader in self._readers:
+            reader.gradients_handed(weights, optimizer, scale, 0)
 
     def note_call(self, module: nn.Module, arguments: Any) -> None:
         """The first module that runs with gradients on is given the samples."""
@@ -84,11 +108,15 @@ class Attempt:
         finally:
             self._random = self._random and RandomState()
 
-    def result(self, held: set[int]) -> Run:
-        """Without the parameters of models that take no part in the step."""
-        run, params = self.session.result(), self.session.context.params
-        names = [k for k, grad in run.grads.items() if grad is not None or id(params[k]) in held]
-        return run.renamed({name: name for name in names}, names)
+    def result(self) -> tuple[Run, Run | None]:
+        """The run, and any working run beside it. Models that take no part are left out."""
+        runs, params = list(map(self.session.result, self._readers)), self.session.context.params
+        grads = runs[0].grads
+        names = [
+            k for k, grad in grads.items() if grad is not None or id(params[k]) in self._handed
+        ]
+        runs = [run.renamed({name: name for name in names}, names) for run in runs]
+        return runs[0], next(iter(runs[1:]), None)
 
     def _note_draws(self) -> None:
         self.python_draws |= self._random is not None and self._random.python_moved()

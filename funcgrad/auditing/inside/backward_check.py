@@ -20,12 +20,12 @@ from torch import Tensor, nn
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.autograd import custom_function, running_node
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.function_calls import Definition, definition_of, function_calls
 from funcgrad.pytorch.modes import is_faking, unobserved
 from funcgrad.pytorch.registry import TorchVersionError
 from funcgrad.pytorch.source import describe_error
 from funcgrad.pytorch.transforms import transform_level
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.runs.backward import FunctionResult, Reason
 from funcgrad.sources.fresh_weights import is_fresh, moved
 from funcgrad.sources.kept_call import KeptCall, LeftOut, autocast_state, copied, is_collective

@@ -1,76 +1,68 @@
-"""What only the first start has to learn about the step."""
+"""What only the first start has to learn about the audited step."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch.optim import Optimizer
-
-from funcgrad.auditing.inside.after_step import unoptimized
-from funcgrad.auditing.inside.clipping import Clipping
-from funcgrad.auditing.inside.flow import Flow
+from funcgrad.auditing.inside.backward_check import BackwardCheck
+from funcgrad.auditing.inside.batch_flow import BatchFlow
 from funcgrad.auditing.inside.loaders import Loaders
 from funcgrad.auditing.inside.model import Model
 from funcgrad.auditing.messages import Piece, Survey
-from funcgrad.pytorch.private import unobserved
-from funcgrad.replay.draws import is_dropout, is_random, is_shuffle
-from funcgrad.replay.mode import Mode, Op, Proceed
-
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+from funcgrad.pytorch.dispatch import Op, Proceed
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.record.recorder import Recorder
+from funcgrad.replay.draws import is_draw, is_dropout
 
 
 class FirstRun:
-    def __init__(self, loaders: Loaders) -> None:
-        self._loaders = loaders
+    def __init__(self, loaders: Loaders, recorder: Recorder) -> None:
+        self._loaders, self._recorder = loaders, recorder
         loaders.keeps = True
-        self.flow, self.clipping = Flow(loaders), Clipping()
+        self.batches = BatchFlow(loaders)
+        self.functions = BackwardCheck()
         self.weights: dict[str, Piece] = {}
-        self.mode = Mode()
-        """Entered a step early, to follow prefetched batches to their device."""
-        self.mode.add(self.flow)
-        self.reenters = False
-        self._computed_in: dict[str, None] = {}
-        self._communicates = self._drops = self._draws = self._calmed = False
+        self._drops = self._draws = False
+        # Its mode is on a step early, and so follows prefetched batches to their device.
+        recorder.mode.add(self.batches)
+
+    def forget_draws(self) -> None:
+        """What was drawn so far belongs to the script's set-up."""
+        self._drops = self._draws = False
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
         """A hook for the ops of the step itself."""
-        self._communicates |= "c10d" in op.func.namespace
-        if is_random(op):
-            self._drops |= is_dropout(op)
-            picks = is_shuffle(op) or "randint" in op.name
-            self._draws |= not (is_dropout(op) or picks)
-            self._calmed |= (
-                bool(self._loaders.loops) and not is_dropout(op) and op.name != "random_"
-            )
-        if op.name in _PRODUCTS:
-            self._computed_in[_name(op.args[0].dtype)] = None
-        return self.clipping(op, proceed)
+        if is_draw(op):
+            is_mask = op.name == "bernoulli_" and not op.args[0].is_floating_point()
+            is_seed = op.name == "random_" and not op.args[0].ndim  # A DataLoader takes one.
+            self._drops |= is_dropout(op) and not is_mask
+            self._draws |= is_mask or not (is_dropout(op) or is_seed)
+        return self.batches(op, lambda own: self.functions(own, proceed))
 
-    def survey(
-        self, model: Model, optimizers: Sequence[Optimizer], reached: Collection[str], skips: int
-    ) -> Survey:
+    def survey(self, model: Model, skips: int, reenters: bool, had_no_optimizer: bool) -> Survey:
+        self.batches.is_over = True
         with unobserved():
-            batches = self.flow.batches()
+            batches = self.batches.used()
+        with self._loaders.untouched():
             at_random = any(self._loaders.collates_at_random(batch.slot) for batch in batches[:4])
+        self._loaders.keeps = False
         obstacle = "random collator" if at_random else ""
         if not batches:
             obstacle = "untraced" if self._loaders.loops else "no loader"
+        scale = self._recorder.flow.loss_scale
         return Survey(
-            tuple(batches),
-            obstacle,
-            self.weights,
-            skips,
-            tuple(dict.fromkeys(_name(p.dtype) for p in model.params.values())),
-            tuple(self._computed_in),
-            self.clipping.scale,
-            self._communicates,
-            self._drops,
-            self._draws,
-            self._calmed,
-            self.reenters,
-            model.is_replicated,
-            (*self.clipping.faults.values(), *unoptimized(model, optimizers, reached)),
+            batches=tuple(batches),
+            obstacle=obstacle,
+            weights=self.weights,
+            skips=skips,
+            stored_in=tuple(dict.fromkeys(_name(p.dtype) for p in model.params.values())),
+            computed_in=tuple(map(_name, self._recorder.computed_in)),
+            scale=None if scale == 1 else scale,
+            drops=self._drops,
+            draws=self._draws,
+            has_loader=bool(self._loaders.loops),
+            reenters=reenters,
+            had_no_optimizer=had_no_optimizer,
         )
 
 

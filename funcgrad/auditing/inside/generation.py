@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.replay.context import RunContext
-from funcgrad.replay.mode import Op, Proceed
 
 
 class Generation:

@@ -7,19 +7,28 @@ collates them, so a sample keeps its augmentation wherever it is dealt.
 from __future__ import annotations
 
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
 from funcgrad.auditing.folder import Store
 from funcgrad.auditing.messages import Batch, Feed, Sample, Slot
 from funcgrad.auditing.samples import form_of, pack, size_of, unpack
-from funcgrad.pytorch.private import loaders_intercepted, unobserved
+from funcgrad.pytorch.dataloader import loaders_intercepted
+from funcgrad.pytorch.modes import (
+    dispatch_modes,
+    function_modes,
+    set_dispatch_modes,
+    set_function_modes,
+    take_off,
+)
+from funcgrad.pytorch.where import here
+from funcgrad.runs import events
 
 _BACKLOG = 2**29
 """Bytes that a pass may deliver without a backward pass. Beyond that it is a validation."""
@@ -29,6 +38,7 @@ _BACKLOG = 2**29
 class _Packed:
     samples: list[bytes]
     ready_made: bool
+    indices: tuple[int, ...] = ()
 
 
 def _pack_samples(collate: Callable[[Any], Any], batched: bool, fetched: Any) -> Any:
@@ -50,6 +60,7 @@ class Loop:
 
     number: int
     loader: Any
+    epoch: int
     delivered: int = 0
     exhausted: bool = False
     backlog: int = 0
@@ -60,15 +71,21 @@ class Loop:
 
 class Loaders:
     def __init__(
-        self, store: Store, feed: Callable[[], Feed], on_batch: Callable[[Slot, Any], None]
+        self,
+        store: Store,
+        feed: Callable[[], Feed],
+        on_batch: Callable[[Slot, Any, events.Batch], None],
+        on_unfit: Callable[[Exception], None],
     ) -> None:
+        """`on_unfit` is called if the collator refuses samples that are not its own."""
         self.loops: list[Loop] = []
         self.keeps = False
-        self.around_fetch: Callable[[], AbstractContextManager[Any]] = _untouched
-        self.on_unfit: Callable[[Exception], None] = lambda error: None
-        """Called if the collator refuses samples that were put in the place of its own."""
-        self._store, self._feed, self._on_batch = store, feed, on_batch
+        self.feed = feed
+        self.around_fetch: Callable[[], AbstractContextManager[Any]] | None = None
+        self._store, self._on_batch, self._on_unfit = store, on_batch, on_unfit
         self._thread = threading.local()
+        self._epochs: dict[int, int] = {}
+        """By the id of a data set, the passes over it so far."""
 
     def intercepting(self) -> AbstractContextManager[None]:
         return loaders_intercepted(
@@ -78,6 +95,20 @@ class Loaders:
     @property
     def is_fetching(self) -> bool:
         return getattr(self._thread, "fetching", False) or get_worker_info() is not None
+
+    @contextmanager
+    def untouched(self) -> Iterator[None]:
+        """Loading is no part of the step: it keeps its random numbers and its precision.
+
+        Only funcgrad's modes are off. Tensor subclasses and the script's own modes go on working.
+        """
+        functions, ops = function_modes(), dispatch_modes()
+        take_off(lambda mode: type(mode).__module__.startswith("funcgrad."))
+        try:
+            yield
+        finally:
+            set_function_modes(functions)
+            set_dispatch_modes(ops)
 
     def note_backward(self) -> None:
         for loop in self.loops:
@@ -97,7 +128,7 @@ class Loaders:
         for data in packed.samples:
             sample = unpack(data)
             samples.append(Sample(self._store.put(data), size_of(sample), form_of(sample)))
-        return Batch(slot, stream, tuple(samples), packed.ready_made)
+        return Batch(slot, stream, tuple(samples), packed.ready_made, packed.indices)
 
     def collates_at_random(self, slot: Slot) -> bool:
         loop = self.loops[slot.loop]
@@ -115,27 +146,47 @@ class Loaders:
             fetched = fetch()
             return _collated(loader, fetched) if isinstance(fetched, _Packed) else fetched
         if begins or not hasattr(loader, "loop"):
-            loader.loop = Loop(len(self.loops), loader)
+            epoch = self._epochs[id(loader.dataset)] = self._epochs.get(id(loader.dataset), -1) + 1
+            loader.loop = Loop(len(self.loops), loader, epoch)
             self.loops.append(loader.loop)
         loop = loader.loop
         slot = Slot(loop.number, loop.delivered)
         self._thread.fetching = True
         try:
-            with self.around_fetch(), _untouched():
-                batch = self._batch(loop, slot, fetch())
+            with (self.around_fetch or nullcontext)(), self.untouched():
+                fetched = fetch()
+                batch = self._batch(loop, slot, fetched)
         except StopIteration:
             loop.exhausted = True
             raise
         finally:
             self._thread.fetching = False
         loop.delivered += 1
-        self._on_batch(slot, batch)
+        self._on_batch(slot, batch, self._event(loop, slot, fetched))
         return batch
+
+    def _event(self, loop: Loop, slot: Slot, fetched: Any) -> events.Batch:
+        loader = loop.loader
+        samples = fetched.samples if isinstance(fetched, _Packed) else []
+        drawn = loader.indices.popleft() if loader.indices else None
+        indices = tuple(i for i in drawn if isinstance(i, int)) if isinstance(drawn, list) else ()
+        if isinstance(fetched, _Packed):
+            fetched.indices = indices
+        return events.Batch(
+            list(self._epochs).index(id(loader.dataset)),
+            loop.epoch,
+            slot.number,
+            tuple(f"{zlib.crc32(sample):08x}" for sample in samples),
+            indices,
+            loader.workers,
+            loader.shuffles,
+            here(),
+        )
 
     def _batch(self, loop: Loop, slot: Slot, fetched: Any) -> Any:
         if not isinstance(fetched, _Packed):
             return fetched
-        given = self._feed().get(slot)
+        given = self.feed().get(slot)
         if given is not None:
             fetched = _Packed([self._store.get(s.key) for s in given], fetched.ready_made)
         if self.keeps and loop.backlog < _BACKLOG:
@@ -145,13 +196,5 @@ class Loaders:
             return _collated(loop.loader, fetched)
         except Exception as error:
             if given is not None:
-                self.on_unfit(error)
+                self._on_unfit(error)
             raise
-
-
-@contextmanager
-def _untouched() -> Iterator[None]:
-    """Loading is no part of the step: it keeps its random numbers and its precision."""
-    differentiates = torch.is_grad_enabled()
-    with unobserved(), torch.set_grad_enabled(differentiates):
-        yield

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any
+from weakref import WeakValueDictionary
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
-from funcgrad.pytorch.private import saved_buffers
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.modules import saved_buffers
+from funcgrad.pytorch.registry import wrapped
+from funcgrad.record.updates import Updates, held_by
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
@@ -29,7 +34,6 @@ class Model:
     """For each name, one that stays the same where a script wraps the network differently."""
     roots: dict[nn.Module, str]
     """The outermost modules, frozen ones too, with the prefix of their tensors' names."""
-    is_replicated: bool
 
     def state(self) -> dict[str, Tensor]:
         """Every weight and buffer by its key."""
@@ -39,8 +43,43 @@ class Model:
         return found
 
 
-def held_by(optimizer: Optimizer) -> list[Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+class Models:
+    """The script's modules, and the model that they make up once training begins."""
+
+    def __init__(self, updates: Updates) -> None:
+        self._updates = updates
+        self._modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self._model: Model | None = None
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        def made(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            original(module, *args, **kwargs)
+            self.add(module)
+
+        # A deep copy only calls the second.
+        with wrapped(nn.Module, "__init__", made), wrapped(nn.Module, "__setstate__", made):
+            yield
+
+    def add(self, module: nn.Module) -> None:
+        self._modules.setdefault(id(module), module)
+
+    @property
+    def has_modules(self) -> bool:
+        return bool(self._modules)
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            with unobserved():
+                self._model = find_model(self._updates.living or self._updates.older, self._modules)
+        return self._model
+
+    def forget(self) -> None:
+        self._model = None
+
+    def parameters(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.model.params.items() if name not in self.model.loose}
 
 
 def find_model(optimizers: Sequence[Optimizer], modules: Mapping[int, nn.Module]) -> Model:
@@ -49,6 +88,7 @@ def find_model(optimizers: Sequence[Optimizer], modules: Mapping[int, nn.Module]
     gc.collect()  # So that every start has dropped the same ones.
     roots = _roots(list(modules.values()))
     trained = [root for root in roots if any(id(p) in held for p in root.parameters())]
+    trained = trained or [root for root in roots if any(p.requires_grad for p in root.parameters())]
     labels = _labels([*trained, *(root for root in roots if root not in trained)])
     prefixes = {root: "" if trained == [root] else f"{label}." for root, label in labels.items()}
     params: dict[str, Tensor] = {}
@@ -63,15 +103,7 @@ def find_model(optimizers: Sequence[Optimizer], modules: Mapping[int, nn.Module]
     loose = {f"optimized tensor {i}": p for i, p in enumerate(held.values()) if id(p) not in seen}
     module = next(iter(tracked.values())) if len(tracked) == 1 else nn.ModuleDict(tracked)
     keys |= {name: name for name in loose}
-    is_replicated = any(map(_replicates, modules.values()))
-    return Model(module, params | loose, frozenset(loose), keys, prefixes, is_replicated)
-
-
-def _replicates(module: nn.Module) -> bool:
-    """Whether it is a DistributedDataParallel over all ranks that leaves no parameter out."""
-    if not isinstance(module, DistributedDataParallel):
-        return False
-    return module.process_group.size() == dist.get_world_size() and not module.parameters_to_ignore
+    return Model(module, params | loose, frozenset(loose), keys, prefixes)
 
 
 def _roots(modules: Sequence[nn.Module]) -> list[nn.Module]:

@@ -11,7 +11,7 @@ from funcgrad.auditing.folder import Store, digest
 from funcgrad.auditing.inside.model import Model
 from funcgrad.auditing.messages import Loaded, Piece, Weights
 from funcgrad.auditing.samples import raw_bytes
-from funcgrad.pytorch.private import local_tensor
+from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.runs.shards import Part, part_of
 
 

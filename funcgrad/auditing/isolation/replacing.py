@@ -13,11 +13,14 @@ from contextlib import ExitStack, contextmanager
 from functools import update_wrapper
 from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from funcgrad.pytorch.registry import patched
 
 Function = Callable[..., Any]
 _ABILITIES = ("supports_dir_fd", "supports_fd", "supports_follow_symlinks")
+_made: WeakSet[Any] = WeakSet()
+"""The replacements that something still holds, such as a module that was imported meanwhile."""
 
 
 class _Replacement:
@@ -27,6 +30,7 @@ class _Replacement:
         self.original = original
         self.around: Function | None = around
         update_wrapper(self, original, updated=())
+        _made.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.around is None:
@@ -58,7 +62,11 @@ def replaced(arounds: Sequence[tuple[Function, Function]]) -> Iterator[None]:
                 if replacement.original in able:
                     able.add(replacement)
                     stack.callback(able.discard, replacement)
+        wanted = {*replacements, *map(id, _made)}
         for owner in _owners():
+            # Thousands of modules are loaded, and nearly none has such a name.
+            if not isinstance(owner, type) and wanted.isdisjoint(map(id, [*vars(owner).values()])):
+                continue
             for name, value in list(vars(owner).items()):
                 if type(value) is staticmethod:
                     value = value.__func__

@@ -28,7 +28,7 @@ from funcgrad.auditing.isolation.private import LAUNCHER
 from funcgrad.auditing.launch.waiting import failure, has_all_ranks, late, no_step, wait
 from funcgrad.auditing.launch.workspace import environment, handling, uninterrupted
 from funcgrad.auditing.processes import end_processes, leased, sign_in
-from funcgrad.pytorch.private import leaving_no_mode, load_compiler
+from funcgrad.pytorch.modes import leaving_no_mode, load_compiler
 from funcgrad.state.older import Older
 from funcgrad.state.preserve import preserved
 from funcgrad.state.reach import Reach, reach

@@ -1,10 +1,10 @@
-"""Observes a route's backward calls: what each delivered, and what else touched `.grad`."""
+"""Observes a route's backward calls: what each delivered, and where its graph was cut."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,25 +16,19 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
-from funcgrad.gradients.stateless_mode import writes_in_place
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import custom_function, sequence_number
 from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
-from funcgrad.pytorch.private import (
-    custom_function,
-    outside_transforms,
-    physical,
-    sequence_number,
-    storage_key,
-    transform_level,
-    unobserved,
-)
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.registry import patched
-from funcgrad.pytorch.source import Place, called_function, current_line
+from funcgrad.pytorch.source import Place, current_line
+from funcgrad.pytorch.transforms import outside_transforms, physical, transform_level
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.observers.passes import Packed, Pass, layout_of
 from funcgrad.replay.observers.replicas import Replicas
 from funcgrad.replay.observers.terms import is_curve, shares_of, terms_of
 from funcgrad.replay.observers.values import ValueLog
+from funcgrad.runs.events import Backward, Event, GradWrite, WriteKind
 from funcgrad.runs.measure import sketch
 
 _tensor: Any = Tensor
@@ -49,10 +43,13 @@ _USES = 8
 @dataclass(frozen=True)
 class Edit:
     line: str
-    function: str
+    kind: WriteKind
     passes_before: int
-    scale: float | None = None
-    """What a GradScaler divides by here."""
+    factor: float = 1.0
+
+    @property
+    def clips(self) -> bool:
+        return self.kind in ("clip", "clamp")
 
 
 @dataclass
@@ -107,8 +104,8 @@ class BackwardLog(TorchFunctionMode):
         """What passes delivered to a copy of a parameter. It counts once the route reads it."""
         self._names = {id(p): name for name, p in context.params.items()}
         self._layout, self._calls = layout_of(context.params), backward_numbers()
-        self._held: set[int] | None = None
-        """The storages of the gradients, for as long as no `.grad` can have been replaced."""
+        self._numbers: list[int] = []
+        """The recorder's, for the passes in the log."""
         self.log = Backwards()
 
     def _receive(self, this: Pass, name: str, grad: Tensor | None) -> None:
@@ -122,7 +119,6 @@ class BackwardLog(TorchFunctionMode):
         if args and not transform_level():
             if func == _tensor.grad.__get__:
                 self._read(args[0])
-            self._note_edit(func, args, kwargs)
             self._note_cut(func, args)
         self._locator.function = getattr(func, "__name__", "").strip("_")
         try:
@@ -135,7 +131,7 @@ class BackwardLog(TorchFunctionMode):
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = None if func is torch.autograd.grad else next(self._calls)
         self._locator.mark()
-        roots, self._held = tensors_in(args[0]), None
+        roots = tensors_in(args[0])
         nodes = nodes_of(*roots)
         self._note_functions(nodes, bool(kwargs.get("create_graph")))
         self.log.opaque |= bool(kwargs.get("is_grads_batched"))
@@ -165,6 +161,7 @@ class BackwardLog(TorchFunctionMode):
                 self._read(copy)
         if this.arrived or call is not None:
             self.log.passes.append(this)
+            self._numbers.append(self._context.recorder.passes)
         return result
 
     def _note_functions(self, nodes: list[Node], again: bool) -> None:
@@ -249,21 +246,15 @@ class BackwardLog(TorchFunctionMode):
         self.log.transformed += 1
         return result
 
-    def _note_edit(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if not self.log.passes or not writes_in_place(func, kwargs):
-            return
-        if func == _tensor.grad.__set__:
-            edits, self._held = id(args[0]) in self._names, None
-        else:
-            if self._held is None:
-                self._held = _storages(p.grad for p in self._params.values() if p.grad is not None)
-            edits = bool(self._held & _storages(tensors_in(kwargs.get("out", args[0]))))
-        if edits:
-            with unobserved():
-                scale = 1 / float(args[2]) if "unscale" in func.__name__ else None
-            edit = Edit(current_line(), called_function(), len(self.log.passes), scale)
-            if edit not in self.log.edits[-1:]:
-                self.log.edits.append(edit)
+    def note_edits(self, events: Sequence[Event]) -> None:
+        """From what the recorder saw during the run."""
+        latest = 0
+        for event in events:
+            if isinstance(event, Backward):
+                latest = event.number
+            elif isinstance(event, GradWrite) and event.passes and not event.in_backward:
+                before = sum(number <= latest for number in self._numbers)
+                self.log.edits.append(Edit(event.where.line, event.kind, before, event.factor))
 
     def _note_cut(self, func: Any, args: Any) -> None:
         if func in DETACHES:
@@ -291,10 +282,6 @@ class BackwardLog(TorchFunctionMode):
 def backward_numbers() -> Iterator[tuple[int, int]]:
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     return ((rank, number) for number in itertools.count())
-
-
-def _storages(tensors: Iterable[Tensor]) -> set[int]:
-    return {storage_key(t) for t in tensors if t.layout == torch.strided}
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.source import module_calls
 from funcgrad.replay.context import RunContext
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.observers.sample_rows import SampleRows, Samples
 
 _BATCH = "the batch"

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from funcgrad.pytorch.autograd import running_node
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.source import Place, current_line
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import drawn, is_draw, is_shuffle
-from funcgrad.replay.mode import Op, Proceed
 
 DIVISOR = "in the loss's divisor"
 _Number = tuple[str, float | Tensor]

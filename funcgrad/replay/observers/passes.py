@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcgrad.pytorch.private import unobserved
+from funcgrad.pytorch.modes import unobserved
 from funcgrad.runs.measure import SKETCH, Sketches, signs, sketch
 
 _WIDTHS = (1024, 256, 64, 16, 4)

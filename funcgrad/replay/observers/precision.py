@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import is_random
-from funcgrad.replay.mode import Op, Proceed
 from funcgrad.replay.op_errors import widened
 from funcgrad.runs.measure import distance, in_float64, unit_roundoff
 from funcgrad.runs.ratio import ratio

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.autograd import running_node
+from funcgrad.pytorch.dispatch import Op, tensors_of
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.transforms import transform_level
-from funcgrad.replay.mode import Op, tensors_of
 
 _CONTRACTED = {
     **dict.fromkeys(("mm", "bmm"), (0, 1)),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from funcgrad.pytorch.private import output_shapes
+from funcgrad.pytorch.autograd import output_shapes
 
 _SUMS = ("AddBackward", "SubBackward", "NegBackward", "StackBackward")
 _COPIES = ("ToCopyBackward", "CloneBackward")

@@ -54,6 +54,7 @@ def trace(context: RunContext, in_full: bool = False) -> Iterator[Trace]:
     values = ValueLog(context) if in_full else None
     backward = BackwardLog(context, replicas, values)
     observed = Trace(backward.log, op_log(context), context.locator.group_sizes)
+    first_event = len(context.recorder.events)
     with ExitStack() as stack:
         if values is not None:
             observed.values = stack.enter_context(values.following())
@@ -61,4 +62,6 @@ def trace(context: RunContext, in_full: bool = False) -> Iterator[Trace]:
         observed.hooks = stack.enter_context(hook_log(context))
         with replicas.watching(), backward, visible_backward():
             yield observed
+    context.recorder.flush()
+    backward.note_edits(context.recorder.events[first_event:])
     observed.python_random = RandomState().python_fingerprint()

@@ -6,7 +6,7 @@ An op that runs again after a backward pass joins the same site, so micro-batche
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from funcgrad.pytorch.autograd import backward_calls, custom_function, running_node
+from funcgrad.pytorch.autograd import EngineCall, backward_calls, custom_function, running_node
+from funcgrad.pytorch.dispatch import Op, Proceed, tensors_of
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.graph import metadata, nodes_of
 from funcgrad.pytorch.modes import unobserved
@@ -26,7 +27,6 @@ from funcgrad.pytorch.source import Place
 from funcgrad.pytorch.tensors import is_zero_tensor
 from funcgrad.pytorch.transforms import outside_transforms, transform_level
 from funcgrad.replay.context import RunContext
-from funcgrad.replay.mode import Op, Proceed, tensors_of
 from funcgrad.replay.observers.sampling import Sample, Tap, Use, merged
 
 GIVEN = "a given tensor"
@@ -264,7 +264,8 @@ class ValueLog:
             site.sample = merged([site.sample, self._unmerged.pop(key)])
             site.calls += 1
 
-    def _backward(self, roots: Any, _: bool, run: Callable[[], Any]) -> Any:
+    def _backward(self, call: EngineCall) -> Any:
+        roots, run = call.roots, call.run
         if self._paused or transform_level():
             return run()
         outermost, tensors = running_node() is None, tensors_of(roots)

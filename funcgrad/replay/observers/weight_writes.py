@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.pytorch.autograd import running_node
+from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.parallel import is_sharded
 from funcgrad.pytorch.source import current_line
 from funcgrad.pytorch.tensors import storage_key
 from funcgrad.replay.context import RunContext
-from funcgrad.replay.mode import Op, Proceed
 
 
 class WeightWrites:

@@ -23,6 +23,11 @@ def read_torch(stream: IO[bytes]) -> Any:
             warnings.simplefilter("ignore")
             return torch.load(stream, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
+        if "not in the zipfile format" in str(error):
+            raise BadFile(
+                f"is in the legacy format of torch.save, which torch {torch.__version__} cannot "
+                "load without the risk of running code. Save it again in the default format."
+            ) from None
         named = re.search(r"GLOBAL ([\w.]+)", str(error))
         raise BadFile(
             f"holds {named[1] if named else 'a pickle'}, which cannot be loaded without the risk "

@@ -10,19 +10,21 @@ from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor
 
 from funcgrad.auditing.inside.loaders import Loaders
 from funcgrad.auditing.messages import Batch, Slot
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.private import local_tensor, running_node, unobserved
-from funcgrad.replay.mode import Op, Proceed, tensors_of
+from funcgrad.pytorch.autograd import running_node
+from funcgrad.pytorch.dispatch import Op, Proceed, tensors_of
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.record.memory_map import storage_of
 
 
-class Flow:
+class BatchFlow:
     def __init__(self, loaders: Loaders) -> None:
         self._loaders = loaders
+        self.is_over = False
         self._marks: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
         """For each storage, a bit for each batch."""
         self._slots: list[Slot] = []
@@ -43,8 +45,9 @@ class Flow:
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
         result = proceed(op)
-        marks = 0 if op.is_view or running_node() is not None else self._of(op.tensors)
-        if marks:
+        if self.is_over or op.is_view or running_node() is not None:
+            return result
+        if marks := self._of(op.tensors):
             for storage in _storages([*tensors_of(result), *op.written]):
                 self._marks[storage] = self._marks.get(storage, 0) | marks
         return result
@@ -72,7 +75,7 @@ class Flow:
         self._loaders.drop(self._used or self._counted)
         self._used, self._counted = {}, {}
 
-    def batches(self) -> list[Batch]:
+    def used(self) -> list[Batch]:
         """Those of the step whose samples were kept, put in the store."""
         used = self._used or self._counted
         datasets: dict[int, int] = {}
@@ -96,5 +99,4 @@ def _tensors_held(batch: Any) -> list[Tensor]:
 
 
 def _storages(tensors: list[Tensor]) -> list[Any]:
-    plain = map(local_tensor, tensors)
-    return [t.untyped_storage() for t in plain if t.layout == torch.strided and not t.is_nested]
+    return [storage for storage in map(storage_of, tensors) if storage is not None]

@@ -1,0 +1,138 @@
+"""The one line that an audit's list of checks has for each: what held, what failed, or why not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from funcgrad.report import backward_claims
+from funcgrad.report.findings import filled
+
+_AGAINST = "--against compares with a command that takes them in one batch"
+
+_DETAILS = {
+    **backward_claims.DETAILS,
+    # data
+    "one reader": "one process reads the data, so no rank or worker can repeat another's samples",
+    "workers differ": "the {workers} loader workers deliver different samples",
+    "ranks differ": "the {ranks} data-parallel ranks get different samples",
+    # loss
+    "one batch": "the step has one batch, so there is no weighting of micro-batches or ranks",
+    "even": "the terms weigh the same in all {pieces} batches of a step, and add up as they should",
+    "even, total unknown": "the terms weigh the same in all {pieces} batches of a step; their "
+    "total could not be followed to the weights",
+    "no terms": "backward starts from a tensor with a given gradient, and not from a loss",
+    "loss not followed": "the gradient could not be followed from the loss to the optimizer",
+    "hidden terms": "a custom autograd.Function or compiled code reduces the loss, and hides what "
+    "it divides by",
+    "curved": "the loss is a root, a ratio or a norm, and no mean or sum over samples",
+    # accumulation
+    "pass arrives": "the backward pass reaches {optimizers:plain} once, and nothing else does",
+    "passes arrive": "all {passes} backward passes reach {optimizers:plain}, and nothing else does",
+    "some arrive": "the backward passes reach {optimizers:plain}; the gradients of {names:list} "
+    "are replaced on the way, and were not followed",
+    "not followed": "the optimizer gets gradients that were not computed from .grad, as with "
+    "Opacus",
+    # ranks
+    "one rank": "there is one process",
+    "no replicas": "no two ranks hold the same part of a weight",
+    "ranks agree": "the {ranks} ranks have the same gradient, and the same weights after the step",
+    "some ranks agree": "the ranks agree, apart from {names:list}, of which each holds its own",
+    # clipping
+    "no clipping": "the gradient is not clipped",
+    "clips once": "the gradient is clipped once, before the step, at {where}",
+    # precision
+    "digits": "rounding puts the gradient off by {error:gap} at most, against float64",
+    "is finite": "the gradient is finite",
+    # update
+    "moves": "the weights move by what {optimizers:plain} computes, and stay finite",
+    "finite": "the weights stay finite; this optimizer's step could not be repeated in float64",
+    "finite, by hand": "the weights are updated by hand, and stay finite",
+    # schedule
+    "no rate": "no optimizer has a learning rate",
+    "rates": "the learning rate in these steps: {rates:rates}",
+    "rates, scheduler idle": "the learning rate in these steps: {rates:rates}; the scheduler has "
+    "not advanced, which is right if it steps by epoch",
+    # regrouping and against
+    "regrouped": "the gradient is the same with the samples in other micro-batches",
+    "same as the reference": "the reference computes the same gradient",
+    "single batch": "the step has one batch, so only the order of its samples could be changed",
+    "single samples": "each micro-batch is one sample or one ready-made batch, so only their order "
+    "could be changed; " + _AGAINST,
+    "no loader": "the batches do not come from a DataLoader",
+    "untraced": "no batch of a DataLoader could be followed to the loss, or its samples cannot be "
+    "pickled",
+    "random collator": "the collator draws random numbers, which would not follow the samples",
+    "one reads": "some ranks get their batches from another rank, and not from a DataLoader",
+    "overlap": "the ranks share some of their batches, but not all",
+    "partly used": "the step uses only a part of the batch that the DataLoader gave",
+    "unfit": "the collator refuses the samples in other groups ({error})",
+    "one sample": "the DataLoader gave the step one sample, or one ready-made batch",
+    "draws": "the step draws random numbers, which would not follow the samples",
+    "changes its state": "each forward pass changes {names:list}, so a sample's place matters",
+    "behind a fault": "the fault above would make any two groupings differ",
+    "allowed": "the groupings differ by {code}, which was allowed",
+    "not finite": "the gradient is not finite",
+    "does not repeat": "started again, the script computed on other inputs, as with mixup or a "
+    "generator without a seed",
+    "replay fails": "{error}",
+    "no gradient": "no parameter has a gradient at the step",
+    "no model": "the step has neither a module nor an optimizer from which it could be replayed",
+    "lazy": "lazy modules get their weights during this step; try --step 2",
+    "not reached": "the recording ended before the step",
+}
+
+# By a finding's first claim, or else by its code.
+_HEADLINES = {
+    "too large": "the gradient is {by} times too large",
+    "too small": "the gradient is {by} times too small",
+    "term is a multiple": "one term of the loss is off by a factor of {by} against the others",
+    "summed again": "the ranks' gradients are summed, and earlier micro-batches more than once",
+    "uneven means": "each of the {count} {pieces} takes its own mean, so their {what:unit} count "
+    "unequally",
+    "weighting": "the micro-batches do not count alike",
+    "unused_loss": "a loss is computed and never differentiated",
+    "broadcast": "a loss compares every prediction with every target",
+    "sample_coupling": "a sample's loss depends on the other samples in its batch",
+    "terms do not add up": "the gradients of the loss's terms do not add up to that of their sum",
+    "backward": "a hand-written backward is not the derivative of its forward",
+    "compiled": "compiled code gives another gradient than eager code",
+    "kernel": "a kernel computes a wrong result",
+    "never cleared": "the gradients are not cleared between steps",
+    "closure keeps": "the closure does not clear the gradients",
+    "thrown away": "{lost} of {count} backward passes never reach {optimizer}",
+    "all thrown away": "the gradients are cleared before {optimizer} gets them",
+    "cleared once": "in step {step}, {lost} of {count} backward passes never reach {optimizer}",
+    "leaks": "one optimizer also applies the gradient of another optimizer's loss",
+    "rescaled again": "earlier micro-batches are rescaled more often than later ones",
+    "not_optimized": "some parameters get gradients and are never updated",
+    "dropped": "the optimizer holds tensors that never get a gradient",
+    "clips each micro-batch": "the gradient is clipped before it is complete",
+    "clips before the reduction": "each rank clips its gradient before the ranks combine them",
+    "clips scaled": "the gradient is clipped while it still has the loss scale",
+    "clips, then divides": "the gradient is clipped, and divided afterwards",
+    "clips a shard": "each rank clips its part of the gradient by that part's own norm",
+    "clips too late": "the gradient is clipped after the optimizer has used it",
+    "clips nothing": "clipping runs where there is no gradient",
+    "unsynced": "the ranks' copies of the model drift apart",
+    "ranks repeat": "the ranks train on the same samples",
+    "workers repeat": "each loader worker delivers the same samples",
+    "epochs repeat": "each epoch has the same order",
+    "writes nan": "the update makes weights NaN or infinite",
+    "swallowed": "{names:count} {dtype} weights cannot move at this learning rate",
+    "update": "the update is far from its float64 value",
+    "stale_weights": "the next forward pass does not use the updated weights",
+    "advances with micro-batches": "the learning-rate schedule runs {times} times too fast",
+    "advances with ranks": "the scheduler advances once for each of the {ranks} ranks",
+    "advances again": "the scheduler advances {times} times in each step",
+    "rate is zero": "the learning rate stays at zero",
+    "schedule": "the learning rate never follows its schedule",
+}
+
+
+def detail_of(claim: str, facts: Mapping[str, Any]) -> str:
+    return filled(_DETAILS[claim], facts)
+
+
+def headline_of(code: str, claims: Sequence[str], facts: Mapping[str, Any]) -> str:
+    return filled(next(_HEADLINES[key] for key in (*claims[:1], code) if key in _HEADLINES), facts)
