@@ -62,7 +62,9 @@ def loaders_intercepted(
 
 
 def _shuffles(loader: Any) -> bool:
-    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    """fastai hands the iterators an object of its own, which has no samplers."""
+    batches = getattr(loader, "batch_sampler", None)
+    samplers = getattr(loader, "sampler", None), getattr(batches, "sampler", None)
     return any(
         isinstance(s, RandomSampler) or getattr(s, "shuffle", None) is True for s in samplers
     )

@@ -29,6 +29,11 @@ class Where(NamedTuple):
     stack: int = 0
     """Equal where the same code was called in the same way, on any rank."""
 
+    @property
+    def brief(self) -> str:
+        """The user's own line, or else the only one."""
+        return self.script_line or self.line
+
     def __str__(self) -> str:
         text = f"{self.line} in {self.function}" if self.function else self.line
         return f"{text}, from {self.script_line}" if self.script_line else text
@@ -88,8 +93,16 @@ def _where(frames: _Frames) -> Where:
 
 
 def _line(code: CodeType, number: int) -> str:
-    path = _package_path(code.co_filename) or os.path.basename(code.co_filename)
-    return f"{path}:{number}"
+    return f"{_package_path(code.co_filename) or _own_path(code.co_filename)}:{number}"
+
+
+def _own_path(filename: str) -> str:
+    """A file of the user's, with the packages that it is in."""
+    folder, path = os.path.split(filename)
+    while os.path.basename(folder) and os.path.exists(os.path.join(folder, "__init__.py")):
+        folder, package = os.path.split(folder)
+        path = f"{package}/{path}"
+    return path
 
 
 def _package_path(filename: str) -> str:

@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from funcgrad.pytorch.dispatch import Op, leaves, tensors_of
 from funcgrad.pytorch.training import ranks_of, reduction_of
 from funcgrad.pytorch.where import Where, here
 from funcgrad.record.contents import NORM, ZEROS, Contents, Norm, added, side_by_side
-from funcgrad.record.memory_map import MemoryMap
+from funcgrad.record.memory_map import MemoryMap, storage_of
 from funcgrad.runs.events import Event, GradRead, GradWrite, WriteKind
 from funcgrad.runs.measure import distance
 
@@ -65,6 +66,8 @@ class GradientFlow:
         """Gives a factor's value, which a replay knows better than the tensor does."""
         self.cleared_at: dict[str, Where] = {}
         """By leaf: the line that last zeroed a gradient of it."""
+        self.grads: WeakSet[Any] = WeakSet()
+        """The storages that backward has written as some leaf's `.grad`."""
         self._events = events
         self._map: MemoryMap[Contents | Norm] = MemoryMap()
         self._open: dict[tuple[object, ...], _Open] = {}
@@ -195,6 +198,10 @@ class GradientFlow:
     def _holds_passes(self, value: Any) -> bool:
         return isinstance(value, Tensor) and bool((self.contents(value) or ZEROS).shares)
 
+    def _is_grad(self, tensor: Tensor) -> bool:
+        storage = storage_of(tensor)
+        return storage is None or storage in self.grads
+
     def _is_norm(self, value: Any) -> bool:
         return isinstance(value, Tensor) and NORM in self._map.get(value)
 
@@ -259,6 +266,7 @@ class GradientFlow:
         clips = self._is_norm(given) or (norms.were_taken and _is_measured(factor))
         if clips and factor == 1 and norms.limit_is_huge:
             clips = False
+        is_on_grad = self._is_grad(grad)
         if out is not grad:
             self._map.set(out, self.contents(grad))
         if factor == 0 and not clips:
@@ -274,7 +282,13 @@ class GradientFlow:
             is_local = not norms.were_shared
             return value.written(
                 self.write(
-                    "clip", value, where, factor=factor, is_local=is_local, is_joint=is_joint
+                    "clip",
+                    value,
+                    where,
+                    factor=factor,
+                    is_local=is_local,
+                    is_joint=is_joint,
+                    is_on_grad=is_on_grad,
                 )
             )
 
@@ -287,7 +301,13 @@ class GradientFlow:
         if not numbers:
             self._map.set(out, contents.edited())
             return
-        number = self.write("clamp", contents, self._where, factor=float(max(numbers)))
+        number = self.write(
+            "clamp",
+            contents,
+            self._where,
+            factor=float(max(numbers)),
+            is_on_grad=self._is_grad(grad),
+        )
         self._map.set(out, contents.written(number))
 
     def _compute(self, name: str, args: Sequence[Any], out: Tensor) -> None:
@@ -361,7 +381,7 @@ class GradientFlow:
 
 
 def _is_measured(factor: float) -> bool:
-    """Whether a Python number looks like a limit over a norm, and not like one over a count."""
-    return 0 < factor < 1 and not math.isclose(
-        1 / factor, round(1 / factor), abs_tol=1e-4, rel_tol=1e-7
-    )
+    """Whether a Python number looks like a limit over a norm: neither typed, nor over a count."""
+    if not 0 < factor < 1 or math.isclose(factor, float(f"{factor:.3e}"), rel_tol=1e-7):
+        return False
+    return not math.isclose(1 / factor, round(1 / factor), abs_tol=1e-4, rel_tol=1e-7)

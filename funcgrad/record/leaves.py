@@ -73,6 +73,7 @@ class Leaves:
             own.is_input |= id(leaf) in self._inputs
             storage = None if grad is None else storage_of(grad)
             if storage is not None and (own.memory is None or own.memory() is not storage):
+                self._flow.grads.add(storage)
                 own.memory = weakref.ref(storage, partial(self._freed, name))
         self._inputs.clear()
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from funcgrad.pytorch.autograd import custom_function, output_shapes
+from funcgrad.pytorch.autograd import custom_function, output_shapes, sequence_number
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.training import is_python_node, saved_number, saved_tensor
@@ -254,13 +254,19 @@ def as_event(term: FoundTerm, where_of: Callable[[Node], Where]) -> Term:
     if term.arrived is None:  # The pass never got there.
         return Term(*common, "other", 0, weight=0.0)
     with unobserved():
-        weight = float(local_tensor(term.arrived).abs().sum())
+        signed = float(local_tensor(term.arrived).real.sum())
     if not term.levels:
         kind: Literal["opaque", "other"] = "opaque" if is_python_node(node) else "other"
         if _is_compiled(node):
             common = "compiled code", where_of(node)
         return Term(
-            *common, kind, 0, weight=weight, coefficient=term.coefficient, is_linear=term.is_linear
+            *common,
+            kind,
+            0,
+            weight=abs(signed),
+            is_negative=signed < 0,
+            coefficient=term.coefficient,
+            is_linear=term.is_linear,
         )
     first, level = term.levels[0], _entries(term.levels)
     is_mean = kind_of(node) == "Mean" or saved_number(node, "reduction") == _MEAN
@@ -280,6 +286,10 @@ def as_event(term: FoundTerm, where_of: Callable[[Node], Where]) -> Term:
         shape=level.shape,
         is_linear=term.is_linear,
         unit=max(unit_roundoff(t.dtype) for t in (term.arrived, level.like)),
+        is_negative=signed < 0,
+        source=sequence_number(
+            term.levels[-1].edge[0] if kind_of(node) in ("Mean", "Sum") else node
+        ),
         broadcasts=_broadcasts(node, first.shape),
     )
 

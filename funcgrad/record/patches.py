@@ -57,6 +57,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
         if TOTAL_NORM.exists:
             stack.enter_context(TOTAL_NORM.wrapped(own.total_norm))
         stack.callback(switch_mode, recorder.mode, False)
+        stack.callback(setattr, recorder.mode, "has_ended", True)  # It may end in a backward pass.
         yield
 
 

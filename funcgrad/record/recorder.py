@@ -90,7 +90,7 @@ class Recorder:
         """Switch the mode as suits this part of the step, on this thread."""
         if not self.in_backward:
             is_wanted = between_passes or self.detail.follows_all_ops
-            switch_mode(self.mode, self._has_own_mode and is_wanted)
+            switch_mode(self.mode, self._has_own_mode and is_wanted and not self.mode.has_ended)
 
     @contextmanager
     def as_hook_of(self, mode: Mode, exact: Callable[[Tensor], Tensor]) -> Iterator[None]:

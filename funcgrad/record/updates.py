@@ -250,7 +250,8 @@ class Updates:
 
     def _emit(self, begun: _Begun) -> None:
         self._begun = None
-        self._flow.flush()
+        if begun.optimizer is not None:
+            self._flow.flush()
         groups: dict[object, list[str]] = {}
         for name, contents in begun.contents.items():
             groups.setdefault(contents and (contents.shares, contents.is_exact), []).append(name)
@@ -279,6 +280,7 @@ class Updates:
                 replicas=begun.replicas,
             )
         )
+        self._flow.flush()
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:
@@ -346,7 +348,9 @@ class Updates:
             if self._stepped_after.get(BY_HAND) == self._recorder.passes:
                 return
             self._stepped_after[BY_HAND] = self._recorder.passes
-            self._begun = _Begun(Update(0, (), BY_HAND, "an update by hand", here()))
+            self._recorder.flush()
+            where = here()
+            self._begun = _Begun(Update(0, (), BY_HAND, f"the update at {where.line}", where))
         begun = self._begun
         if name in begun.weights:
             return

@@ -8,15 +8,15 @@ from funcgrad.report.fields import Verdict
 
 ALLOWED = "{code}, which was allowed: {where}."
 REQUIRED = "the check `{name}` was asked for, and could not be made."
-DROPOUT = "For the comparison in float64, dropout was switched off. The other checks ran with it."
+DROPOUT = "Dropout in float64: it was off for `precision` and the comparison, and on for the rest."
 DRAWS = (
-    "For the comparison in float64, dropout was switched off, and PyTorch's other random numbers "
-    "were fixed. The other checks ran with the script's own."
+    "Random numbers in float64: they were fixed, and dropout was off, for `precision` and the "
+    "comparison. The other checks ran with the script's own."
 )
-ZERO_WEIGHTS = "A later step, such as --step 3, also checks the gradients that are still zero."
+ZERO_WEIGHTS = "In float64, the gradients that are still zero in step 1. --step 3 checks them too."
 BATCH_NORM = (
     "{where} normalises with the statistics of its batch, so each sample's loss depends on the "
-    "others. That is as meant in one batch, but accumulation would not equal a larger batch."
+    "others. That is as it is meant."
 )
 TORCH_WARNS = "PyTorch warned at {where}: {message}"
 FAILED_LATER = "The script failed after step {step}, so no later step was checked: {error}."

@@ -67,7 +67,7 @@ _HOLDS = "the backward of {names:list} is the derivative of its forward, to {sen
 
 DETAILS: dict[str, str] = {
     "no backward by hand": "the step has no autograd.Function or custom op with a Python backward",
-    "only wrappers": "the step has no hand-written backward; left out: {left_out:left_out}",
+    "only wrappers": "the step has no hand-written backward",
     "backward holds": _HOLDS,
     "backward holds in part": _HOLDS + "; left out: {left_out:left_out}",
     "backward not checked": "left out: {left_out:left_out}",

@@ -17,8 +17,9 @@ _DETAILS = {
     "workers differ": "the {workers} loader workers deliver different samples",
     "ranks differ": "the {ranks} data-parallel ranks get different samples",
     # loss
-    "one batch": "the step has one batch, so there is no weighting of micro-batches or ranks",
-    "even": "the terms weigh the same in all {pieces} batches of a step, and add up as they should",
+    "one batch": "each loss is of one batch, so no micro-batches or ranks have to be weighted",
+    "even": "the terms weigh the same in all {pieces} batches of a step, and no division by "
+    "their number is missing or doubled",
     "even, total unknown": "the terms weigh the same in all {pieces} batches of a step; their "
     "total could not be followed to the weights",
     "no terms": "backward starts from a tensor with a given gradient, and not from a loss",
@@ -28,18 +29,20 @@ _DETAILS = {
     "curved": "the loss is a root, a ratio or a norm, and no mean or sum over samples",
     # accumulation
     "pass arrives": "the backward pass reaches {optimizers:plain} once, and nothing else does",
-    "passes arrive": "all {passes} backward passes reach {optimizers:plain}, and nothing else does",
+    "passes arrive": "the {passes} backward passes reach {optimizers:plain}, and nothing else does",
+    "passes arrive at several": "each optimizer gets its own backward passes once, and no others",
     "some arrive": "the backward passes reach {optimizers:plain}; the gradients of {names:list} "
     "are replaced on the way, and were not followed",
     "not followed": "the optimizer gets gradients that were not computed from .grad, as with "
     "Opacus",
     # ranks
     "one rank": "there is one process",
-    "no replicas": "no two ranks hold the same part of a weight",
+    "no replicas": "each rank's optimizer holds a shard of its own, so there are no copies to "
+    "compare",
     "ranks agree": "the {ranks} ranks have the same gradient, and the same weights after the step",
     "some ranks agree": "the ranks agree, apart from {names:list}, of which each holds its own",
     # clipping
-    "no clipping": "the gradient is not clipped",
+    "no clipping": "no code clips .grad",
     "clips once": "the gradient is clipped once, before the step, at {where}",
     # precision
     "digits": "rounding puts the gradient off by {error:gap} at most, against float64",
@@ -47,9 +50,10 @@ _DETAILS = {
     # update
     "moves": "the weights move by what {optimizers:plain} computes, and stay finite",
     "finite": "the weights stay finite; this optimizer's step could not be repeated in float64",
-    "finite, by hand": "the weights are updated by hand, and stay finite",
+    "finite, by hand": "the weights stay finite; without an optimizer of torch.optim, the update "
+    "is not repeated in float64",
     # schedule
-    "no rate": "no optimizer has a learning rate",
+    "no rate": "no optimizer of torch.optim is used, so the learning rate is not seen",
     "rates": "the learning rate in these steps: {rates:rates}",
     "rates, scheduler idle": "the learning rate in these steps: {rates:rates}; the scheduler has "
     "not advanced, which is right if it steps by epoch",

@@ -12,6 +12,7 @@ from funcgrad.report.fields import Fields
 from funcgrad.report.plots import plot_report
 from funcgrad.report.tables import Table, printable
 from funcgrad.report.text import (
+    WEIGHT,
     audited_sentence,
     cause_blocks,
     check_rows,
@@ -81,7 +82,7 @@ def _findings(report: Fields) -> list[str]:
     parts = [f"<p>{badge} {_escape(report.summary)}</p>"]
     parts += [_paragraph(audited_sentence(report)), _paragraph(gap_sentence(report))]
     if report.losses:
-        parts.append(_table(replace(loss_table(report), max_rows=len(report.losses))))
+        parts.append(_table(loss_table(report)) + _paragraph(WEIGHT))
     if report.checks:
         rows = check_rows(report)
         parts.append(

@@ -29,10 +29,15 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "other terms of the loss add up to a mean, but this {term} is off by a factor of {by}.",
     ),
     "too large, micro-batches": (
-        "Each of the {batches} micro-batches adds a whole mean.",
-        "Divide this loss by the {batches} micro-batches before backward(). With Hugging Face's "
-        "Trainer, a forward that takes **kwargs has to divide a sum by num_items_in_batch, or else "
-        "set accepts_loss_kwargs = False on the model." + _ALLOW_SCALE,
+        "Each of the {batches} micro-batches adds a whole mean: the {term} at {line}.",
+        "Divide the loss by {batches}, the number of micro-batches, before backward()."
+        + _ALLOW_SCALE,
+    ),
+    "under a trainer": (
+        "",
+        "Divide the loss by {batches}, the number of micro-batches. Hugging Face's Trainer leaves "
+        "that to any model whose forward takes **kwargs: there, divide a sum by "
+        "num_items_in_batch, or set trainer.model_accepts_loss_kwargs = False.",
     ),
     "too large, ranks": (
         "That is the number of ranks.",
@@ -108,11 +113,21 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "Check the dim of that op. If the samples are meant to meet, as with in-batch negatives, "
         "use --allow sample_coupling.",
     ),
+    "batch statistics in parts": (
+        "Each of the step's {pieces} batches is normalised by its own statistics, so together they "
+        "do not equal one large batch. That is usual, and harmless unless they are very small.",
+        "To accept it, use --allow sample_coupling. Otherwise use GroupNorm, or across "
+        "ranks SyncBatchNorm.",
+    ),
     # accumulation
     "never cleared": (
         "the gradients of {names:list} are not cleared between two steps, so each step also "
         "applies those of earlier steps.",
-        "Call zero_grad() once for each step. With master weights, call it on the model too.",
+        "Call zero_grad() once for each step, before its first backward pass.",
+    ),
+    "in the model's copy": (
+        "The optimizer gets copies of them.",
+        "Call zero_grad() on the model too: that of the optimizer only clears the copies.",
     ),
     "closure keeps": (
         "the optimizer calls its closure several times, and each call adds to the gradients of "
@@ -122,13 +137,13 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     "thrown away": (
         "this line clears the gradients of {lost} of the step's {count} backward passes before "
         "{optimizer} gets them.",
-        "Clear the gradients once for each step: right after optimizer.step(), and outside the "
-        "loop over micro-batches.",
+        "Clear the gradients once for each step, before its first backward pass, and so outside "
+        "any loop over micro-batches.",
     ),
     "all thrown away": (
-        "this line clears the gradients between backward() and the step of {optimizer}, which so "
-        "has nothing to apply.",
-        "Move it after optimizer.step().",
+        "this line clears the gradients between backward() and the step, so {optimizer} has "
+        "nothing to apply.",
+        "Move it before the step's first backward pass.",
     ),
     "cleared once": (
         "in step {step}, this line clears the gradients of {lost} backward passes before "
@@ -138,7 +153,8 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     "leaks": (
         "this backward pass is for the optimizer that steps at {other_step}, but it also fills the "
         "gradients of {names:list}. They are still there at {own_step}.",
-        "Call zero_grad() on the second optimizer just before its own backward pass.",
+        "Call zero_grad() on the optimizer that steps at {own_step}, just before its own "
+        "backward pass.",
     ),
     "rescaled again": (
         "this line rescales all of .grad while passes are still being added, so the {count} "

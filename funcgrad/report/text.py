@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import textwrap
+
 from funcgrad.report.fields import Cause, Fields, Verdict
-from funcgrad.report.tables import Table, figure, paragraph, table_text
+from funcgrad.report.tables import Table, figure, paragraph, printable, table_text
 
 _LEGEND = {
     "gap": "A gap is the distance between the two gradients, over the larger norm.",
     "gap in float64": "Rounding vanishes when both are computed again in float64, and a bug stays.",
     "correct digits": "Correct digits are those that rounding has left in the less accurate one.",
 }
+WEIGHT = "A weight of 1 is a plain mean over all of the step's entries, such as its tokens."
 _NO_REPLAY = 2.0**-16
 """A relative gap that float32 gradients without a replay may have from rounding alone."""
 
@@ -18,7 +21,7 @@ def report_text(report: Fields) -> str:
     head = [f"{title(report)}: {report.summary}", audited_sentence(report), gap_sentence(report)]
     blocks = ["\n".join(paragraph(line) for line in head if line)]
     if report.losses:
-        blocks.append(table_text(loss_table(report)))
+        blocks.append(f"{table_text(loss_table(report))}\n{WEIGHT}")
     if report.checks:
         blocks.append(
             "\n".join(paragraph(row[2], f"{row[0]:<14}{row[1]:<9}") for row in check_rows(report))
@@ -52,18 +55,17 @@ def audited_sentence(report: Fields) -> str:
 
 
 def loss_table(report: Fields) -> Table:
-    rows = [
-        [
-            term.where,
-            f"{term.weight:.2f}" if 0.1 <= term.weight < 1000 else f"{term.weight:.3g}",
-            str(term.count or "-"),
-            "-" if term.share is None else f"{term.share:.0%}",
-        ]
-        for term in report.losses
-    ]
-    return Table(
-        ["The step minimises", "weight", "terms", "share of the gradient"], rows, wraps=True
-    )
+    rows = []
+    for term in report.losses:
+        weight = f"{term.weight:.2f}" if 0.1 <= abs(term.weight) < 1000 else f"{term.weight:.3g}"
+        share = "-" if term.share is None else f"{term.share:.0%}"
+        if term.share is not None and abs(term.share) < 0.005:
+            share = "<1%"
+        first, *more = textwrap.wrap(printable(term.where), 54, break_on_hyphens=False) or [""]
+        rows.append([first, weight, str(term.count or "-"), share])
+        rows += [[line, "", "", ""] for line in more]
+    headers = ["The step minimises", "weight", "entries", "share of gradient"]
+    return Table(headers, rows, max_rows=24)
 
 
 def check_rows(report: Fields) -> list[tuple[str, str, str]]:

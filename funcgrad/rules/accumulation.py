@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from funcgrad.rules.factors import applied
 from funcgrad.rules.optimized import not_optimized
-from funcgrad.rules.recording import Recording, Stretch, is_usual, loss_of, passes_in
+from funcgrad.rules.recording import Recording, Stretch, is_untraced, is_usual, loss_of, passes_in
 from funcgrad.runs.events import Backward, GradWrite, Received, Update
 from funcgrad.runs.finding import Finding, Outcome, first_of_each
 
@@ -25,18 +25,16 @@ def check(ranks: Sequence[Recording]) -> Outcome:
     counts = [len(passes_in(update)) for update in updates]
     if not any(counts):
         return Outcome(first_of_each(findings), "not followed", is_skipped=not findings)
-    untraced = [name for u in updates for r in u.received if _is_untraced(r) for name in r.names]
+    untraced = [name for u in updates for r in u.received if is_untraced(r) for name in r.names]
     facts = {
         "passes": max(counts),
         "optimizers": list(dict.fromkeys(update.optimizer_name for update in updates)),
         "names": list(dict.fromkeys(untraced)),
     }
     claim = "passes arrive" if max(counts) > 1 else "pass arrives"
+    if len({update.optimizer for update in updates}) > 1:
+        claim = "passes arrive at several"
     return Outcome(first_of_each(findings), "some arrive" if untraced else claim, facts)
-
-
-def _is_untraced(received: Received) -> bool:
-    return not received.shares and not received.is_exact
 
 
 def _kept(rank: Recording) -> Iterator[Finding]:
@@ -49,8 +47,10 @@ def _kept(rank: Recording) -> Iterator[Finding]:
             for name in sorted(received.leaves)
         ]
         if names:
-            claim = "closure keeps" if update.call else "never cleared"
-            yield Finding("grad_edited", str(update.where), (claim,), {"names": names})
+            claims = ["closure keeps" if update.call else "never cleared"]
+            if not any(name in own.names for own in update.received for name in names):
+                claims.append("in the model's copy")
+            yield Finding("grad_edited", str(update.where), tuple(claims), {"names": names})
 
 
 def _repeats(received: Received, old: Update) -> bool:
@@ -79,11 +79,12 @@ def _thrown_away(rank: Recording) -> Iterator[Finding]:
 
 def _lost(rank: Recording, stretch: Stretch) -> Finding | None:
     update, passes, _ = stretch
-    if any(map(_is_untraced, update.received)):
+    if any(map(is_untraced, update.received)):
         return None  # What it is handed instead may have been made from them, as in Opacus.
     arrived = passes_in(update)
     kept = [own for own in passes if own.number in arrived]
     losses = set(map(loss_of, kept))
+    sources = {term.source for own in kept for term in own.terms} - {None}
     leaves = {name for own in update.received for name in (*own.names, *own.leaves)}
     leaves |= set(update.without_gradient)
     lost: list[tuple[Backward, GradWrite]] = []
@@ -93,7 +94,9 @@ def _lost(rank: Recording, stretch: Stretch) -> Finding | None:
             continue
         # Another loss may have served its purpose: in a GAN, an attack or a measurement.
         has_served = own.number in rank.first_applied or (own.number in rank.read and bool(kept))
-        if loss_of(own) in losses or not has_served:
+        # The same entries may be differentiated again with new weights, as in ghost clipping.
+        is_redone = bool(own.terms) and all(term.source in sources for term in own.terms)
+        if not is_redone and (loss_of(own) in losses or not has_served):
             lost.append((own, clear))
     if not lost:
         return None
@@ -131,8 +134,8 @@ def _were_both_waiting(rank: Recording, owner: Update, last: Backward) -> bool:
 def _leak(own: Backward, received: Received, update: Update, owner: Update) -> Finding:
     facts = {
         "names": list(received.names),
-        "own_step": update.where.line,
-        "other_step": owner.where.line,
+        "own_step": update.where.brief,
+        "other_step": owner.where.brief,
     }
     return Finding("grad_edited", str(own.where), ("leaks",), facts)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from funcgrad.rules.ranks import is_split
-from funcgrad.rules.recording import Recording, is_usual
+from funcgrad.rules.recording import Recording, is_untraced, is_usual
 from funcgrad.runs.events import GradWrite, Received, Update
 from funcgrad.runs.finding import Finding, Outcome, first_of_each
 
@@ -28,9 +28,13 @@ def check(ranks: Sequence[Recording]) -> Outcome:
                     findings += _too_early(rank, received, is_apart)
         findings += _without_effect(rank)
     clips = [w for rank in ranks for w in rank.judged(GradWrite) if w.kind in _CLIPS and w.passes]
+    if not clips and any(
+        is_untraced(r) for rank in ranks for u in rank.updates for r in u.received
+    ):
+        return Outcome(first_of_each(findings), "not followed", is_skipped=True)
     if not clips:
         return Outcome(first_of_each(findings), "no clipping")
-    return Outcome(first_of_each(findings), "clips once", {"where": clips[0].where.line})
+    return Outcome(first_of_each(findings), "clips once", {"where": clips[0].where.brief})
 
 
 def _too_early(rank: Recording, received: Received, is_apart: bool) -> Iterator[Finding]:
@@ -61,7 +65,7 @@ def _before_rescaling(clip: GradWrite, rescales: Sequence[GradWrite]) -> Iterato
     limit = clip.factor if clip.kind == "clamp" else rescales[0].norm
     if factor >= 1 or factor <= 0 or limit is None or not math.isfinite(limit):
         return
-    facts = {"scale": 1 / factor, "line": rescales[0].where.line or "the optimizer's step"}
+    facts = {"scale": 1 / factor, "line": rescales[0].where.brief or "the optimizer's step"}
     if 1 / factor < LOSS_SCALE:
         yield Finding("grad_edited", str(clip.where), ("clips, then divides",), facts, None, True)
         return
@@ -87,17 +91,22 @@ def _without_effect(rank: Recording) -> Iterator[Finding]:
     for event in rank.events:
         if isinstance(event, Update):
             for own in event.received:
-                for share in own.shares:
-                    applied.setdefault(share.number, set()).update(own.leaves)
+                numbers = [share.number for share in own.shares]
+                if is_untraced(own) and event.step >= rank.first_step:
+                    numbers = [p.number for p in rank.passes_since(event)]
+                for number in numbers:
+                    applied.setdefault(number, set()).update(own.leaves or own.names)
         elif isinstance(event, GradWrite) and event.kind in _CLIPS:
             clips.append(event)
             is_late = any(applied.get(number, set()) & event.names for number in event.passes)
             if event.number in reaching or (is_blurred and not is_late):
                 clipped |= event.names
-            elif is_late:
+            elif is_late and event.is_on_grad:
                 late.append(event)
     late = [write for write in late if not write.names & clipped]
     empty = [write for write in clips if not write.passes and not clipped]
+    if not any(update.received for update in rank.updates):
+        empty = []  # The optimizer has no gradient either, so the clip is not what is misplaced.
     steps = len({update.step for update in rank.updates})
     for claim, writes in (("clips too late", late), ("clips nothing", empty)):
         if writes and is_usual(len(writes) + 1, steps):  # The recording ends with the last step.

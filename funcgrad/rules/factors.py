@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from funcgrad.rules.recording import Recording, dot, gap, norm
+from funcgrad.rules.recording import Recording, dot, gap, is_untraced, norm
 from funcgrad.runs.events import GradWrite, Received, Update
 
 _FIT = 0.05
@@ -62,6 +62,9 @@ def _recorded(ranks: Sequence[Recording], updates: tuple[Update, ...]) -> Applie
     combined, is_exact = 1, True
     for rank, update in zip(ranks, updates, strict=True):
         factors.append({})
+        passes = rank.passes_since(update)
+        if len(passes) == len(ranks) == 1 and all(map(is_untraced, update.received)):
+            factors[-1][passes[0].number], is_exact = 1.0, False  # It can come from no other.
         for received in _largest_first(update):
             for share in received.shares:
                 if share.number not in factors[-1]:

@@ -150,6 +150,11 @@ def _coupled(rank: Recording, pieces: int) -> Iterator[Finding]:
     for found in filter(is_coupled, rank.judged(Coupling)):
         if is_batch_norm(found) and (pieces == 1 or "Sync" in found.op):
             continue
-        claims = ["one reaches all", *["batch statistics"] * is_batch_norm(found)]
-        facts = {"op": found.op or "the model", "reached": found.reached, "samples": found.samples}
+        claims = ["one reaches all", *["batch statistics in parts"] * is_batch_norm(found)]
+        facts = {
+            "op": found.op or "the model",
+            "reached": found.reached,
+            "samples": found.samples,
+            "pieces": pieces,
+        }
         yield Finding("sample_coupling", str(found.where), tuple(claims), facts, is_warning=True)

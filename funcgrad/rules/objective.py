@@ -78,9 +78,11 @@ def loss_terms(ranks: Sequence[Recording]) -> tuple[LossTerm, ...]:
     """Of the first judged step. With several optimizers, each one's shares add up to 1."""
     steps = applied(ranks)
     rows: dict[object, LossTerm] = {}
+    steps = [
+        s for s in steps if s.updates[0].step == steps[0].updates[0].step and not s.updates[0].call
+    ]
+    steps_of_their_own = {tuple(step.factors[-1]) for step in steps}
     for step in steps:
-        if step.updates[0].step != steps[0].updates[0].step or step.updates[0].call:
-            continue
         terms = terms_of(ranks, step)
         groups: dict[object, list[StepTerm]] = {}
         for term in terms:
@@ -91,8 +93,11 @@ def loss_terms(ranks: Sequence[Recording]) -> tuple[LossTerm, ...]:
             entries = sum(own.term.count for term in group for own in term.occurrences)
             # Ranks that split the model, and not the samples, all hold the same entries.
             count = round(entries * min(step.ranks / group[0].ranks, 1))
-            weight = sum(term.total() for term in group)
-            rows.setdefault(key, LossTerm(label_of(group[0].first), weight, count, share))
+            weight = sum(term.total() * (-1 if term.first.is_negative else 1) for term in group)
+            label = label_of(group[0].first)
+            if len(steps_of_their_own) > 1:
+                label += f", for the step at {step.updates[0].where.brief}"
+            rows.setdefault(key, LossTerm(label, weight, count, share))
     return tuple(rows.values())
 
 

@@ -139,6 +139,11 @@ def names_of(update: Update) -> list[str]:
     return [*received, *update.without_gradient]
 
 
+def is_untraced(received: Received) -> bool:
+    """Whether the gradient was made from something else than `.grad`, as Opacus makes it."""
+    return not received.shares and not received.is_exact
+
+
 def passes_in(update: Update) -> set[int]:
     return {share.number for own in update.received for share in own.shares}
 

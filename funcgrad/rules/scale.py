@@ -33,9 +33,8 @@ def wrong_scale(ranks: Sequence[Recording], terms: Sequence[StepTerm]) -> Iterat
     for group in _with_their_lines(judged):
         finding = _multiple(ranks, group, is_alone=len(group) == len(judged))
         if finding is not None and is_any_right:
-            yield replace(
-                finding, claims=("term is a multiple", *finding.claims[1:]), is_warning=True
-            )
+            claims, where = ("term is a multiple", *finding.claims[1:2]), str(group[0].first.where)
+            yield replace(finding, where=where, claims=claims, is_warning=True)
         elif finding is not None:
             yield finding
 
@@ -109,8 +108,7 @@ def _may_be_meant(
         write.kind == "rescale" and math.isclose(abs(write.factor) * count, 1)
         for write in ranks[0].writes.values()
     )
-    is_sum_over_batches = _is_plain_sum(term, term.micro_batches)
-    return are_tasks or is_divided or is_sum_over_batches or (is_written and count < 1)
+    return are_tasks or is_divided or (is_written and count < 1)
 
 
 def _finding(
@@ -122,9 +120,12 @@ def _finding(
         "batches": term.micro_batches,
         "ranks": term.applied.ranks,
         "term": term.first.op,
+        "line": term.first.where,
     }
     size = "too large" if count > 1 else "too small"
-    where, why = term.first.where, f"{size}, {what}"
+    # Where all of the loss is off, the place to mend it is the call of backward.
+    backward = term.occurrences[0].own.where
+    where, why = backward, f"{size}, {what}"
     if is_written and count > 1:
         why = "too large, multiplied"
     elif count > 1 and what != "micro-batches":
@@ -132,4 +133,9 @@ def _finding(
         sums = [write for write in ranks[0].writes.values() if write.kind == "sum"]
         if sums and math.isclose(max(factors), term.applied.ranks) and what == "ranks":
             where, why = sums[0].where, "too large, summed"
-    return Finding("scale", str(where), (size, why), facts)
+    claims = [size, why]
+    if why == "too large, micro-batches" and backward.line.startswith(
+        ("accelerate/", "transformers/")
+    ):
+        claims.append("under a trainer")
+    return Finding("scale", str(where), tuple(claims), facts)

@@ -75,6 +75,10 @@ class Term:
     """False under a root, a ratio or a learnt factor."""
     broadcasts: bool = False
     """Whether its N x N entries come from N values."""
+    is_negative: bool = False
+    """Whether it is subtracted, and so maximised."""
+    source: int | None = None
+    """Equal in two passes that reduce the very same entries, whatever their weights."""
     unit: float = 2.0**-24
     """Unit roundoff of the dtype in which its weights were computed."""
 
@@ -128,6 +132,8 @@ class GradWrite:
     """Whether a clip's norm was taken without asking other ranks for their parts."""
     is_joint: bool = False
     """Whether that is one norm of several gradients."""
+    is_on_grad: bool = True
+    """Whether a clip is of `.grad` itself, and not of something that was computed from it."""
     scatters: bool = False
     """Whether a reduction leaves each rank with a shard."""
 

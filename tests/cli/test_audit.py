@@ -14,10 +14,10 @@ def test_a_failed_audit_as_json_and_as_a_page(run):
         f"audit --json --html page.html -- {sys.executable} plain.py --bug stale --scale 1024"
     )
     assert (result.status, result.report.causes[0].code) == (1, "grad_edited")
-    assert result.report.audited.startswith("step 1, with 8 samples")
+    assert result.report.audited.startswith("steps 1 to 3, each with 8 samples")
     assert "Audited" in Path("page.html").read_text()
     assert [line.split(":")[1] for line in result.err.splitlines()] == [
-        f" run {number}" for number in (1, 2, 3)
+        f" run {number}" for number in (1, 2)
     ]
 
 

@@ -189,7 +189,12 @@ class AuditedStep:
             return False
         if any(map(is_lazy, self._models.model.params.values())):
             self._obstacle = "lazy"
-        return bool(self._models.model.params) and self._obstacle != "lazy"
+            return False
+        given = {key for weights in self._plan.weights for key in weights}
+        if given and self._first is None and given.isdisjoint(self._models.model.keys.values()):
+            self._obstacle = "does not repeat"  # As when a counter in the process names the layers.
+            return False
+        return bool(self._models.model.params)
 
     def _settle_weights(self) -> None:
         """At the first module call that could be the step's, which is the same in each start."""
