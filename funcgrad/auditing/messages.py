@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from funcgrad.auditing.inputs import Inputs
 from funcgrad.runs.backward import FunctionResult
 from funcgrad.runs.events import Event
+from funcgrad.runs.inputs import Inputs
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run
 from funcgrad.runs.shards import Part

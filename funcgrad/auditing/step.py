@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from funcgrad.auditing import regroup
-from funcgrad.auditing.inputs import Inputs, together
 from funcgrad.auditing.messages import Piece, Record, Recorded, Survey, Weights
 from funcgrad.auditing.traces import joined
 from funcgrad.rules.recording import Recording
+from funcgrad.runs.inputs import Inputs, together
 from funcgrad.runs.measure import combined, distance
 from funcgrad.runs.run import Run
 from funcgrad.runs.shards import added_up

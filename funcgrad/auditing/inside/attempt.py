@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from funcgrad.auditing.inputs import Inputs
 from funcgrad.auditing.inside.first_run import FirstRun
 from funcgrad.auditing.inside.generation import Generation
 from funcgrad.auditing.inside.model import Model
@@ -20,6 +19,7 @@ from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.transforms import transform_level
 from funcgrad.record.recorder import Recorder
 from funcgrad.replay.session import Session
+from funcgrad.runs.inputs import Inputs
 from funcgrad.runs.request import Intervention, Request
 from funcgrad.runs.run import Run
 from funcgrad.state.randomness import RandomState
