@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ class Detail:
 
     follows_all_ops: bool = False
     """Otherwise it sees no op from a module's call until the end of the next backward pass."""
+    follows_loss: bool = False
+    """Whether it does see those that come after a module has returned, for their lines."""
     weighs_terms: bool = False
     compares_ranks: bool = False
     """Sketches of inputs, gradients and weights, where there are other ranks."""
@@ -31,14 +34,30 @@ class Detail:
 class Listener:
     """Each method is called at the moment that it names, in the thread that trains."""
 
+    def is_aside(self) -> bool:
+        """Whether the code that runs now is no part of the training."""
+        return False
+
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
 
     def module_called(self, module: nn.Module, arguments: Any) -> None:
         """From outside any other module, with gradients on or off."""
 
+    def module_returned(self, result: Any) -> None:
+        """From such a call with gradients on."""
+
     def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None: ...
 
     def backward_reenters(self) -> None: ...
+
+    def graph_found(self, roots: Sequence[Any], hooks: ExitStack, is_inner: bool) -> None:
+        """A pass is about to write `.grad`, and `hooks` are removed when it ends.
+
+        An inner graph is that of a reentrant checkpoint.
+        """
+
+    def backward_ended(self, number: int) -> None:
+        """After the pass's event, and before any extra passes."""
 
     def pulled_back(self) -> None:
         """The extra passes that `Detail.shares` and `Detail.couples` ask for have run."""

@@ -24,6 +24,7 @@ from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.training import is_python_node, saved_number, saved_tensor
 from funcgrad.pytorch.where import Where
+from funcgrad.record.guard import Guard
 from funcgrad.runs.events import Term
 from funcgrad.runs.measure import unit_roundoff
 
@@ -167,7 +168,7 @@ def terms_of(root: Edge) -> list[FoundTerm]:
     return [term for edge in _losses_in(root) for term in find_terms(edge)]
 
 
-def _chain(node: Node) -> Iterator[Node]:
+def chain_of(node: Node) -> Iterator[Node]:
     """A mean or a sum, and the masks and factors that are applied to its entries before."""
     yield node
     while kind_of(node) in ("Mean", "Sum", *_RESHAPES, *_MASKS, *_SCALINGS):
@@ -178,15 +179,17 @@ def _chain(node: Node) -> Iterator[Node]:
         yield node
 
 
-def weigh(term: FoundTerm, hooks: ExitStack) -> None:
+def weigh(term: FoundTerm, hooks: ExitStack, guard: Guard) -> None:
     """Register the hooks that fill in the term during the backward pass."""
     node = term.node
     hooks.enter_context(node.register_prehook(partial(_note_weight, term)))
     if kind_of(node) in ("Mean", "Sum"):
-        for own in _chain(node):
-            hooks.enter_context(own.register_hook(partial(_note_level, term, own)))
+        for own in chain_of(node):
+            hooks.enter_context(own.register_hook(guard.hook(partial(_note_level, term, own))))
     elif saved_number(node, "reduction") is not None:
-        hooks.enter_context(node.register_hook(partial(_note_loss_function, term, node)))
+        hooks.enter_context(
+            node.register_hook(guard.hook(partial(_note_loss_function, term, node)))
+        )
 
 
 def _note_weight(term: FoundTerm, grads: Sequence[Tensor | None]) -> None:

@@ -18,6 +18,7 @@ from funcgrad.pytorch.training import release_saved
 from funcgrad.pytorch.where import here
 from funcgrad.record import pullbacks
 from funcgrad.record.forward_log import ForwardLog
+from funcgrad.record.guard import Guard
 from funcgrad.record.loss_terms import Edge, as_event, inputs_of, kind_of, terms_of, weigh
 from funcgrad.record.weights import small_sketch
 from funcgrad.runs.events import Event, Sketch, Term, TermGradients
@@ -65,9 +66,9 @@ class Pass:
         nodes = [term.node for term in self._terms] or [node for node, _ in self._edges]
         return max((self._forward.call_of(node).number for node in nodes), default=0)
 
-    def weigh_terms(self, hooks: ExitStack) -> None:
+    def weigh_terms(self, hooks: ExitStack, guard: Guard) -> None:
         for term in self._terms:
-            weigh(term, hooks)
+            weigh(term, hooks, guard)
 
     def plan_shares(self, leaves: Sequence[Tensor], starts: Mapping[int, int]) -> bool:
         """Whether the terms' own gradients will be wanted, for which the graph has to stay.

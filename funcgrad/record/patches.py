@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -43,21 +44,23 @@ _OPTIMIZER_FILE = Optimizer.profile_hook_step.__code__.co_filename
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     """Tell the recorder what the code in this block does."""
-    own = _Patches(recorder)
+    own, guard = _Patches(recorder), recorder.guard
+    before_step, after_step = guard.hook(own.before_step), guard.hook(own.after_step)
     with ExitStack() as stack:
         for name in ("__init__", "__setstate__"):  # A deep copy only calls the second.
             stack.enter_context(wrapped(Optimizer, name, own.optimizer_made))
         stack.enter_context(MODULE_CALL.wrapped(own.module_call))
         stack.enter_context(backward_calls(_not_compiled(own.backward_call)))
-        stack.enter_context(register_optimizer_step_pre_hook(_not_compiled(own.before_step)))
-        stack.enter_context(register_optimizer_step_post_hook(_not_compiled(own.after_step)))
-        stack.enter_context(scheduler_steps(recorder.events, recorder.updates.number_of))
+        stack.enter_context(register_optimizer_step_pre_hook(_not_compiled(before_step)))
+        stack.enter_context(register_optimizer_step_post_hook(_not_compiled(after_step)))
+        stack.enter_context(scheduler_steps(recorder.events, recorder.updates.number_of, guard))
         if SCALER_STEP.exists:
             stack.enter_context(SCALER_STEP.wrapped(own.scaler_step))
         if TOTAL_NORM.exists:
             stack.enter_context(TOTAL_NORM.wrapped(own.total_norm))
         stack.callback(switch_mode, recorder.mode, False)
         stack.callback(setattr, recorder.mode, "has_ended", True)  # It may end in a backward pass.
+        stack.callback(own.leave_step)
         yield
 
 
@@ -73,6 +76,7 @@ def _not_compiled(method: Callable[..., Any]) -> Any:
 class _Patches:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._updates = recorder, recorder.updates
+        self._guard = recorder.guard
         self._is_in_module = False
         """On any thread: those of DataParallel run for the one that has called it."""
         self._stepping: tuple[Optimizer, FrameType] | None = None
@@ -81,12 +85,14 @@ class _Patches:
 
     @property
     def _is_deaf(self) -> bool:
-        return self._recorder.is_busy or get_worker_info() is not None
+        if self._recorder.is_busy or self._guard.has_failed:
+            return True
+        return get_worker_info() is not None or self._recorder.listener.is_aside()
 
     def optimizer_made(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         if not self._is_deaf:
-            self._updates.add(optimizer, is_new=True)
+            self._guard.hook(self._updates.add)(optimizer, is_new=True)
 
     def module_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._is_in_module:
@@ -97,7 +103,8 @@ class _Patches:
         self._is_in_module = True
         try:
             run = partial(original, module, *args, **kwargs)
-            return self._recorder.module_call(module, (args, kwargs), run)
+            observe = partial(self._recorder.module_call, module, (args, kwargs))
+            return self._guard.around(observe, run)
         finally:
             self._is_in_module = False
 
@@ -109,7 +116,11 @@ class _Patches:
             return call.run()
         # A module that runs a backward pass is a trainer, and the modules that it calls are models.
         self._is_in_module &= not call.accumulates
-        return self._recorder.backward_call(call)
+
+        def observe(run: Callable[..., Any]) -> Any:
+            return self._recorder.backward_call(replace(call, run=run))
+
+        return self._guard.around(observe, call.run)
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if self._is_deaf or self._is_inside_another_step():
@@ -127,7 +138,7 @@ class _Patches:
             return None
 
         def after_its_own_hooks(*_: Any) -> None:
-            self._hand_over(optimizer, 0)
+            self._guard.hook(self._hand_over)(optimizer, 0)
 
         self._last_hook = optimizer.register_step_pre_hook(after_its_own_hooks)
         return None
@@ -139,7 +150,7 @@ class _Patches:
             if frame is self._stepping[1]:
                 return True
             frame = frame.f_back
-        self._leave_step()
+        self.leave_step()
         return False
 
     def _watched(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
@@ -149,7 +160,7 @@ class _Patches:
             nonlocal calls
             self._updates.is_inside_optimizer = False
             loss = closure()
-            self._hand_over(optimizer, calls)
+            self._guard.hook(self._hand_over)(optimizer, calls)
             calls += 1
             return loss
 
@@ -164,11 +175,11 @@ class _Patches:
         if self._is_deaf or self._stepping is None or self._stepping[0] is not optimizer:
             return
         if _step_frame() is self._stepping[1]:  # And not the step of its base class.
-            self._leave_step()
+            self.leave_step()
             self._recorder.listen(between_passes=True)
             self._updates.finish()
 
-    def _leave_step(self) -> None:
+    def leave_step(self) -> None:
         self._stepping, self._updates.is_inside_optimizer = None, False
         if self._last_hook is not None:
             self._last_hook.remove()
@@ -178,8 +189,8 @@ class _Patches:
         before = self._steps
         result = original(scaler, optimizer, *args, **kw)
         if self._steps == before and not self._is_deaf:
-            self._updates.hand_over(optimizer, is_skipped=True)
-            self._updates.finish()
+            self._guard.hook(self._updates.hand_over)(optimizer, is_skipped=True)
+            self._guard.hook(self._updates.finish)()
         return result
 
     def total_norm(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:

@@ -24,7 +24,7 @@ from funcgrad.pytorch.autograd import EngineCall, running_node
 from funcgrad.pytorch.dispatch import Mode, Op, Proceed
 from funcgrad.pytorch.dtensor import is_dtensor
 from funcgrad.pytorch.graph import nodes_under
-from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.modes import dispatch_modes, unobserved
 from funcgrad.pytorch.tensors import version
 from funcgrad.pytorch.training import is_python_node, switch_mode
 from funcgrad.pytorch.where import here
@@ -32,6 +32,7 @@ from funcgrad.record import pullbacks
 from funcgrad.record.contents import ZEROS, Contents, added
 from funcgrad.record.forward_log import ForwardLog
 from funcgrad.record.gradient_flow import GradientFlow
+from funcgrad.record.guard import Guard
 from funcgrad.record.leaves import Leaves
 from funcgrad.record.listener import Detail, Listener
 from funcgrad.record.names import Names
@@ -55,8 +56,13 @@ class _Running:
 
 class Recorder:
     def __init__(
-        self, parameters: Callable[[], Mapping[str, Tensor]], listener: Listener, detail: Detail
+        self,
+        parameters: Callable[[], Mapping[str, Tensor]],
+        listener: Listener,
+        detail: Detail,
+        guard: Guard | None = None,
     ) -> None:
+        self.guard = guard or Guard()
         self.events: list[Event] = []
         self.detail = detail
         self.mode = Mode()
@@ -108,6 +114,9 @@ class Recorder:
         """A hook for every op."""
         if self.is_busy or self.updates.is_inside_optimizer:
             return proceed(op)
+        return self.guard.around(partial(self._see, op), proceed, op)
+
+    def _see(self, op: Op, proceed: Proceed) -> Any:
         if "c10d" in op.func.namespace:
             self.communicates = True
             self._gathers |= "gather" in op.name
@@ -136,7 +145,7 @@ class Recorder:
         self.updates.settle()
         self.listener.module_called(module, arguments)
         if not torch.is_grad_enabled():
-            return run()
+            return self.unheard(run)
         self.listen(between_passes=False)
         self.updates.check_copied_back()
         where = here()
@@ -152,7 +161,20 @@ class Recorder:
         result = run()
         changed = tuple(name for name, (b, before) in buffers.items() if version(b) != before)
         self.events.append(Forward(shape[0] if shape else 0, digest, where, changed))
+        self.listener.module_returned(result)
+        if self.detail.follows_loss:
+            self.listen(between_passes=True)
         return result
+
+    def unheard(self, run: Callable[[], Any]) -> Any:
+        """Code that touches no gradient, such as an evaluation, need not pay for the mode."""
+        if self.detail.follows_all_ops or self.mode not in dispatch_modes():
+            return run()
+        self.listen(between_passes=False)
+        try:
+            return run()
+        finally:
+            self.listen(between_passes=True)
 
     def backward_call(self, call: EngineCall) -> Any:
         """Around the engine."""
@@ -162,6 +184,8 @@ class Recorder:
             nodes = nodes_under(node for node, _ in edges_of(roots))
             found = [(n, leaf) for n, leaf in accumulators_in(nodes) if self._is_weight(leaf)]
             self._watch_leaves(self._running, found if accumulates else [])
+            if accumulates:
+                self.listener.graph_found(roots, self._running.hooks, is_inner=True)
             return run()
         self.updates.settle()
         self.listener.backward_begins(roots, accumulates)
@@ -182,14 +206,17 @@ class Recorder:
             with running.hooks:
                 self._running, self.flow.in_backward = running, True
                 if self.detail.weighs_terms:
-                    own.weigh_terms(running.hooks)
+                    own.weigh_terms(running.hooks, self.guard)
                 self._watch_leaves(running, found, accumulates)
+                if accumulates:
+                    self.listener.graph_found(roots, running.hooks, is_inner=False)
                 result = run(keep_graph=pulls_back)
         finally:
             self._running, self.flow.in_backward = None, False
         self._end_pass(
             running, dict(zip(map(id, inputs), result or (), strict=False)), accumulates, stale
         )
+        self.listener.backward_ended(own.number)
         if accumulates and (self.detail.couples or self.detail.shares):
             self._pull_back(own, couples=pulls_back and self.detail.couples)
         if pulls_back and not call.keeps_graph:
@@ -231,7 +258,7 @@ class Recorder:
             self.leaves.before_pass(name, leaf)
             if accumulates and (self.detail.follows_all_ops or self.detail.shares):
                 hook = partial(self._deliver, running.own, name, weakref.ref(leaf))
-                running.hooks.enter_context(node.register_prehook(hook))
+                running.hooks.enter_context(node.register_prehook(self.guard.hook(hook)))
 
     def _deliver(self, own: Pass, name: str, ref: Any, grads: Sequence[Tensor | None]) -> None:
         grad, leaf = grads[0], ref()

@@ -13,13 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from funcgrad.pytorch.registry import patched
 from funcgrad.pytorch.training import SCHEDULER
 from funcgrad.pytorch.where import here
+from funcgrad.record.guard import Guard
 from funcgrad.runs.events import Event, SchedulerStep
 
 _LOOKS = (0, 1, 2, 10, 100, 1000, 100_000)
 
 
 def scheduler_steps(
-    events: list[Event], number_of: Callable[[Optimizer], int]
+    events: list[Event], number_of: Callable[[Optimizer], int], guard: Guard
 ) -> AbstractContextManager[None]:
     """All of them count their steps in `last_epoch`. One that jumps is moved by hand."""
     known, numbers = WeakIdKeyDictionary(), count()
@@ -27,6 +28,10 @@ def scheduler_steps(
     def set_attribute(scheduler: Any, name: str, value: Any) -> None:
         old = vars(scheduler).get(name)
         object.__setattr__(scheduler, name, value)
+        note_step(scheduler, name, old, value)
+
+    @guard.hook
+    def note_step(scheduler: Any, name: str, old: Any, value: Any) -> None:
         optimizer = vars(scheduler).get("optimizer")
         is_step = name == "last_epoch" and type(value) is type(old) is int and value == old + 1
         if not is_step or optimizer is None:
