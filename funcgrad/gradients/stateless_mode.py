@@ -19,6 +19,7 @@ from funcgrad.pytorch.batching import outlived_its_transform
 from funcgrad.pytorch.graph import BACKWARDS, leaves_of, nodes_of
 from funcgrad.pytorch.source import describe_error
 from funcgrad.pytorch.tensors import storage_key
+from funcgrad.pytorch.torchscript import is_scripted
 from funcgrad.pytorch.transforms import is_transformed, physical, require_grad, transform_level
 from funcgrad.state.reach import Reach
 
@@ -187,7 +188,7 @@ class StatelessMode(TorchFunctionMode):
 
 
 def refuse_scripted(modules: Iterable[nn.Module]) -> None:
-    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+    if any(is_scripted(module) for module in modules):
         raise Unsupported("TorchScript modules cannot be made stateless")
 
 

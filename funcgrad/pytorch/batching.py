@@ -7,7 +7,7 @@ dim through any op. `BatchLevel` is called at every layer, so it does no more th
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -30,7 +30,9 @@ _BASE = TorchAttribute("torch.Tensor._base", needed_for=_FEATURE)
 _IS_DEAD = TorchName(
     "torch._C._functorch.is_dead_tensor_wrapper", needed_for="vectorized gradients"
 )
-_SCRIPTED_CALL = TorchName("torch.jit.ScriptFunction.__call__", needed_for="vectorized gradients")
+_SCRIPTED_CALL = TorchName(
+    "torch.jit.ScriptFunction.__call__", needed_for="vectorized gradients", optional=True
+)
 _CHECKPOINT = TorchName(
     "torch.utils.checkpoint.CheckpointFunction.apply", needed_for="the uses inside a checkpoint"
 )
@@ -44,6 +46,7 @@ class BatchLevel:
 
     def __enter__(self) -> BatchLevel:
         _load_batching_rules()
+        _EXIT.cached  # noqa: B018 - A level that cannot be left must not be entered.
         self._level = _ENTER.cached(self.n, "error")
         return self
 
@@ -62,11 +65,11 @@ class BatchLevel:
 
     def outside(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` as ordinary code, which no transform sees."""
-        level = _POP.cached()
+        push, level = _PUSH.cached, _POP.cached()
         try:
             return function(*args)
         finally:
-            _PUSH.cached(level)
+            push(level)
 
 
 @cache
@@ -89,7 +92,7 @@ def outlived_its_transform(tensor: Tensor) -> bool:
 
 def scripted_calls(around: Callable[..., Any]) -> AbstractContextManager[None]:
     """Run each TorchScript function through `around(original, function, *args)`."""
-    return _SCRIPTED_CALL.wrapped(around)
+    return _SCRIPTED_CALL.wrapped(around) if _SCRIPTED_CALL.exists else nullcontext()
 
 
 def reentrant_checkpoints(replacement: Callable[..., Any]) -> AbstractContextManager[None]:

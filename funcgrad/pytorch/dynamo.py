@@ -143,12 +143,10 @@ def compiled_calls(around: Around, disposable: bool) -> Iterator[None]:
 
 def _code_calling(frame: FrameType) -> CodeType:
     """A backend may return its graph as a module, whose call takes a few frames."""
-    files = (
-        nn.Module.__call__.__code__.co_filename,
-        nn.modules.module.__file__,
-        frame.f_code.co_filename,
-    )
-    while frame.f_back is not None and frame.f_code.co_filename in files:
+    files = nn.modules.module.__file__, frame.f_code.co_filename
+    while frame.f_back is not None and (
+        frame.f_code.co_filename in files or is_ours(frame.f_code.co_filename)
+    ):
         frame = frame.f_back
     return frame.f_code
 

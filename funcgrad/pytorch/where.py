@@ -70,7 +70,8 @@ def _waits_for_backward(frame: FrameType | None) -> bool:
 def _users_frames(frame: FrameType | None) -> _Frames:
     frames = []
     while frame is not None:
-        if _is_users(frame.f_code.co_filename):
+        # A tensor subclass passes every call through one line of its own.
+        if _is_users(frame.f_code.co_filename) and not frame.f_code.co_name.startswith("__torch_"):
             frames.append((frame.f_code, frame.f_lineno))
         frame = frame.f_back
     return tuple(frames)

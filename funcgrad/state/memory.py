@@ -92,17 +92,6 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return torch.empty(0, dtype=dtype, device=device).set_(storage).view(tuple(shape)).data
 
 
-def claimed(block: torch.Tensor) -> torch.Tensor:
-    """Take the huge pages of uninitialised memory now, when it will only be filled bit by bit.
-
-    In a loop they are the pages that the last result has just freed. A virtual machine may hand
-    those back to its host within seconds, and getting them again takes ten times as long.
-    """
-    if block.is_cpu and block.nbytes >= 2 * _HUGE_PAGE:
-        block.view(-1)[:: _HUGE_PAGE // block.element_size()].zero_()
-    return block
-
-
 def sparse_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Zeros of which few will be written. On Linux the others then cost neither time nor memory."""
     size = math.prod(shape) * dtype.itemsize

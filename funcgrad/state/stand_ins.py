@@ -20,6 +20,7 @@ from funcgrad.pytorch.autograd import rebind_hooks
 from funcgrad.pytorch.dtensor import is_dtensor, local_tensor
 from funcgrad.pytorch.parallel import put_local, unsynced_aside
 from funcgrad.pytorch.tensors import storage_key, swap_contents
+from funcgrad.pytorch.torchscript import is_scripted
 from funcgrad.state.interrupts import uninterrupted
 from funcgrad.state.reach import Reach
 
@@ -41,7 +42,7 @@ def stand_ins(
     """
     tensors = found.tensors if tensors is None else tensors
     # TorchScript holds the contents and not the Python objects.
-    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in found.modules)
+    scripted = any(is_scripted(module) for module in found.modules)
     undo = ExitStack()
     parked: list[tuple[Tensor, Tensor]] = []
     try:
