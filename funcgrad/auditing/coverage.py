@@ -24,7 +24,7 @@ def described(script: Script) -> str:
     )
     ranks = len(step.records)
     on_ranks = "on 1 rank" if ranks == 1 else f"on each of {ranks} ranks"
-    if not step.has_run:
+    if not step.has_run or not (step.inputs.rows or samples_of(step.batches_by_rank)):
         stretches = step.recordings[0].stretches
         passes = len(stretches[0].passes) if stretches else 0
         return f"{text} {words.counted(passes, 'backward pass')} {on_ranks}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,26 @@ from funcgrad.pytorch.registry import TorchName
 _RECORDING = "recording a training step"
 _RANKS = "following gradients through collectives"
 
-MODULE_CALL = TorchName("torch.nn.Module.__call__", needed_for=_RECORDING)
+_FRAMES, _COMPILED = "torch._C._dynamo.eval_frame", "recording compiled modules"
+_SET_STRATEGY = TorchName(f"{_FRAMES}.set_code_exec_strategy", needed_for=_COMPILED)
+_STRATEGY = TorchName(f"{_FRAMES}._FrameExecStrategy", needed_for=_COMPILED)
+_ACTION = TorchName(f"{_FRAMES}._FrameAction", needed_for=_COMPILED)
+
+
+class _ModuleCall(TorchName):
+    @contextmanager
+    def wrapped(self, around: Callable[..., Any]) -> Iterator[None]:  # type: ignore[override]
+        """`torch.compile(model)` compiles `model.__call__`. Let it look through the wrapper."""
+        with super().wrapped(around):
+            if _SET_STRATEGY.exists and _STRATEGY.exists and _ACTION.exists:
+                look_through = _STRATEGY(_ACTION.value.SKIP, _ACTION.value.DEFAULT)
+                passed_on = inspect.getclosurevars(self.value).nonlocals["call"]
+                for function in (self.value, passed_on, around):
+                    _SET_STRATEGY(function.__code__, look_through)
+            yield
+
+
+MODULE_CALL = _ModuleCall("torch.nn.Module.__call__", needed_for=_RECORDING)
 SCALER_STEP = TorchName("torch.amp.GradScaler.step", needed_for="seeing skipped steps")
 TOTAL_NORM = TorchName(
     "torch.nn.utils.clip_grad._get_total_norm", needed_for="seeing a clip that finds no gradients"

@@ -25,7 +25,7 @@ class Where(NamedTuple):
     """The innermost one outside PyTorch, as in `transformers/trainer.py:40`."""
     function: str = ""
     script_line: str = ""
-    """If that is in an installed package, the line of the user's own code that led there."""
+    """If that is in a package, the line of the user's own code that led there."""
     stack: int = 0
     """Equal where the same code was called in the same way, on any rank."""
 
@@ -82,6 +82,8 @@ def _where(frames: _Frames) -> Where:
     if not frames:
         return Where()
     own = [frame for frame in frames if not _package_path(frame[0].co_filename)]
+    if own[:1] == list(frames[:1]):  # A package in the user's folder is a library too.
+        own = [frame for frame in own if "/" not in _own_path(frame[0].co_filename)]
     script_line = ""
     if own and own[0] != frames[0]:
         script_line = _line(*own[0])
@@ -97,6 +99,7 @@ def _line(code: CodeType, number: int) -> str:
     return f"{_package_path(code.co_filename) or _own_path(code.co_filename)}:{number}"
 
 
+@cache
 def _own_path(filename: str) -> str:
     """A file of the user's, with the packages that it is in."""
     folder, path = os.path.split(filename)

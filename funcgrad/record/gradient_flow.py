@@ -183,9 +183,14 @@ class GradientFlow:
         elif name.endswith("_like") or name.startswith("new_"):
             return
         elif name in _COPIES:
-            self._copy(tensors_of(args[1] if name == "copy" else args[0]), out)
+            sources = tensors_of(args[1] if name == "copy" else args[0])
+            pieces = self._pieces(*sources, out) if len(sources) == 1 else [(*sources, out)]
+            for *own, target in pieces:
+                self._copy(own, target)
         elif name in ("add", "sub") and self._are_all_sums(args[:2]):
-            self._add(args[0], args[1], kwargs.get("alpha", 1) * (-1 if name == "sub" else 1), out)
+            alpha = kwargs.get("alpha", 1) * (-1 if name == "sub" else 1)
+            for first, second, target in self._pieces(args[0], args[1], out):
+                self._add(first, second, alpha, target)
         elif name in ("mul", "div") and self._holds_passes(args[0]):
             self._multiply(args[0], args[1], name == "div", out)
         elif name == "mul" and self._holds_passes(args[1]):
@@ -194,6 +199,17 @@ class GradientFlow:
             self._clamp(args[0], [*args[1:], *kwargs.values()], out)
         else:
             self._compute(name, args, out)
+
+    def _pieces(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+        """Tensors of one size, cut where a flat buffer's parts have had other writes.
+
+        ZeRO copies a whole gradient of which only this rank's part has been reduced.
+        """
+        cuts = sorted({cut for tensor in tensors[:-1] for cut in self._map.cuts(tensor)})
+        size = tensors[0].numel()
+        if not cuts or any(t.numel() != size or not t.is_contiguous() for t in tensors):
+            return [tensors]
+        return list(zip(*(t.view(-1).tensor_split(cuts) for t in tensors), strict=True))
 
     def _holds_passes(self, value: Any) -> bool:
         return isinstance(value, Tensor) and bool((self.contents(value) or ZEROS).shares)

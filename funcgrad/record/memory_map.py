@@ -104,9 +104,15 @@ class MemoryMap(Generic[T]):
             new += [part for part in parts if part.start < part.stop]
         stretches[first:last] = new
 
-    def clear(self) -> None:
-        self._stretches.clear()
-        self._others.clear()
+    def cuts(self, tensor: Tensor) -> list[int]:
+        """The entries of a contiguous tensor at which another stretch begins."""
+        storage = storage_of(tensor)
+        stretches = [] if storage is None else self._stretches.get(storage, [])
+        if len(stretches) < 2:
+            return []
+        start, stop = _extent(tensor)
+        first, last = _touched(stretches, start, stop)
+        return [(own.start - start) // tensor.itemsize for own in stretches[first + 1 : last]]
 
 
 def _touched(stretches: list[_Stretch], start: int, stop: int) -> tuple[int, int]:

@@ -66,7 +66,7 @@ _DETAILS = {
     "no loader": "the batches do not come from a DataLoader",
     "untraced": "no batch of a DataLoader could be followed to the loss, or its samples cannot be "
     "pickled",
-    "random collator": "the collator draws random numbers, which would not follow the samples",
+    "random collator": "the collator draws random numbers: the same samples give other batches",
     "one reads": "some ranks get their batches from another rank, and not from a DataLoader",
     "overlap": "the ranks share some of their batches, but not all",
     "partly used": "the step uses only a part of the batch that the DataLoader gave",
@@ -74,13 +74,15 @@ _DETAILS = {
     "one sample": "the DataLoader gave the step one sample, or one ready-made batch",
     "draws": "the step draws random numbers, which would not follow the samples",
     "changes its state": "each forward pass changes {names:list}, so a sample's place matters",
-    "behind a fault": "the fault above would make any two groupings differ",
+    "behind a fault": "the fault above has to be fixed first",
     "allowed": "the groupings differ by {code}, which was allowed",
     "not finite": "the gradient is not finite",
     "does not repeat": "started again, the script computed on other inputs, as with mixup or a "
     "generator without a seed",
     "replay fails": "{error}",
-    "no gradient": "no parameter has a gradient at the step",
+    "no gradient": "no parameter has a .grad at the step: it was cleared, or is kept elsewhere, "
+    "as with ZeRO 3",
+    "collected elsewhere": "the micro-batches' gradients are collected outside .grad",
     "no model": "the step has neither a module nor an optimizer from which it could be replayed",
     "lazy": "lazy modules get their weights during this step; try --step 2",
     "not reached": "the recording ended before the step",

@@ -35,9 +35,9 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "under a trainer": (
         "",
-        "Divide the loss by {batches}, the number of micro-batches. Hugging Face's Trainer leaves "
-        "that to any model whose forward takes **kwargs: there, divide a sum by "
-        "num_items_in_batch, or set trainer.model_accepts_loss_kwargs = False.",
+        "Hugging Face's Trainer leaves the division to any model whose forward takes **kwargs. Set "
+        "accepts_loss_kwargs = False on the model before you make the Trainer, or divide a sum by "
+        "num_items_in_batch. In a loop of your own, divide the loss by {batches}.",
     ),
     "too large, ranks": (
         "That is the number of ranks.",
@@ -86,8 +86,8 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "are averaged.",
     ),
     "other weights": (
-        "an entry of this {term} does not weigh the same in the {count} {pieces}: their weights "
-        "are as {weights:rates}.",
+        "this {term} is scaled differently in each of the {count} {pieces}: relative to the "
+        "largest, by {weights:rates}.",
         "If it is divided by a count of its own micro-batch, divide by that of the whole step. If "
         "the weights are meant, use --allow weighting.",
     ),
@@ -227,7 +227,8 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "clips nothing": (
         "this line finds no gradient to clip, so the limit has no effect.",
-        "Clip between backward() and optimizer.step(), and pass model.parameters() anew each time.",
+        "Clip between backward() and optimizer.step(), and pass model.parameters() anew each time. "
+        "DeepSpeed keeps no .grad: set gradient_clipping in its config instead.",
     ),
     # update
     "writes nan": (

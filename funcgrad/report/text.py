@@ -125,7 +125,7 @@ def gap_sentence(report: Fields) -> str:
         ]
         if all(check.status != "failed" for check in compared) or report.replay_gap is None:
             return ""
-        return f"In float64, the two gradients differ by {report.replay_gap:.3g} of their size."
+        return f"Computed in float64, the difference is {report.replay_gap:.3g} times the gradient."
     text = f"The relative gap is {figure(report.gap)}"
     if report.replay_gap is not None:
         text += f", and {figure(report.replay_gap)} in float64"

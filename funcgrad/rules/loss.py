@@ -20,7 +20,10 @@ def check(ranks: Sequence[Recording]) -> Outcome:
     terms = [term for own in steps for term in own]
     pieces = max((term.micro_batches * term.applied.ranks for term in terms), default=1)
     findings = _usual_scale(ranks, steps)
-    findings += [finding for own in steps for finding in _uneven(own)]
+    uneven = first_of_each(finding for own in steps for finding in _uneven(own))
+    # Terms that share a divisor share its fault.
+    figures = [str(own.facts.get("weights", i)) for i, own in enumerate(uneven)]
+    findings += [own for i, own in enumerate(uneven) if figures[i] not in figures[:i]]
     for rank in ranks:
         findings += [*_warnings(rank), *_coupled(rank, pieces)]
     found = first_of_each(findings)
@@ -69,7 +72,7 @@ def _uneven(terms: Sequence[StepTerm]) -> Iterator[Finding]:
             continue
         is_even = _are_equal(list(map(_reduced_weight, counted)), close)
         if not is_even and not _adds_up_evenly(term, terms, close):
-            shares = [weight / max(weights) for weight in weights]
+            shares = [round(weight / max(weights), 4) for weight in weights]
             facts = {
                 "count": len(counted),
                 "weights": shares,

@@ -30,6 +30,7 @@ from funcgrad.record.memory_map import storage_of
 from funcgrad.record.recorder import Recorder
 from funcgrad.record.updates import held_by
 from funcgrad.runs.backward import FunctionResult
+from funcgrad.runs.events import BY_HAND, Update
 from funcgrad.runs.request import Request
 
 
@@ -174,6 +175,9 @@ class AuditedStep:
     def _record(self, attempt: Attempt | None) -> Record:
         if attempt is None:
             return Record(obstacle=self._obstacle)
+        last = next(own for own in reversed(self._recorder.events) if isinstance(own, Update))
+        if last.optimizer == BY_HAND and not all(own.is_exact for own in last.received):
+            return Record(obstacle="collected elsewhere")
         run, working = attempt.result()
         survey = None
         if self._first is not None:
