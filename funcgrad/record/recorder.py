@@ -109,6 +109,7 @@ class Recorder:
             yield
         finally:
             self.flow.exact, self._has_own_mode = plain, True
+            self.listen(between_passes=False)
 
     def __call__(self, op: Op, proceed: Proceed) -> Any:
         """A hook for every op."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,8 +24,9 @@ _FROM_CPP = " (Triggered internally"
 def torch_warnings(note: Callable[[TorchWarning], None]) -> AbstractContextManager[None]:
     def show(original: Callable[[Any], None], warning: Any) -> None:
         text, from_cpp, _ = str(warning.message).partition(_FROM_CPP)
-        raised_in = sys._getframe(2).f_code.co_filename
-        is_torchs = (from_cpp and not is_ours(raised_in)) or raised_in.startswith(_TORCH)
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        raised_in = next((path for path in files if not is_ours(path)), "")
+        is_torchs = bool(from_cpp) or raised_in.startswith(_TORCH)
         is_about_the_api = issubclass(warning.category, DeprecationWarning | FutureWarning)
         if is_torchs and not is_about_the_api and "deprecated" not in text:
             note(TorchWarning(" ".join(text.split())[:400], here()))

@@ -217,12 +217,14 @@ class Updates:
                     event = replace(event, movements=begun.exact.movements())
         begun.event = event
         if not (event.is_skipped or self._recorder.in_backward):
-            moved = (id(begun.weights[name]) for name in begun.contents)
+            weights = (begun.weights[name] for name in begun.contents)
+            # Other tensors may be made anew in each step, and their ids are then used again.
+            moved = (id(w) for w in weights if begun.optimizer or isinstance(w, nn.Parameter))
             self._updated_at.update(dict.fromkeys(moved, next_sequence_number()))
         self._recorder.listener.weights_updated(begun.weights, begun.optimizer)
         self._emit(begun)
-        weights = set(map(id, begun.weights.values()))
-        self._is_step_over |= self.counter.ends_with(weights, event.is_skipped, self._expected())
+        ids = set(map(id, begun.weights.values()))
+        self._is_step_over |= self.counter.ends_with(ids, event.is_skipped, self._expected())
         if not self._recorder.in_backward:
             self.end_deferred_step()
 
@@ -252,6 +254,8 @@ class Updates:
         self._begun = None
         if begun.optimizer is not None:
             self._flow.flush()
+        else:
+            self._recorder.leaves.note_clears()
         groups: dict[object, list[str]] = {}
         for name, contents in begun.contents.items():
             groups.setdefault(contents and (contents.shares, contents.is_exact), []).append(name)
@@ -344,11 +348,12 @@ class Updates:
         return True
 
     def _write_by_hand(self, name: str, leaf: Tensor, applied: Contents) -> None:
+        before = self._recorder.leaves.held_before(name)
         if self._begun is None:
             if self._stepped_after.get(BY_HAND) == self._recorder.passes:
                 return
             self._stepped_after[BY_HAND] = self._recorder.passes
-            self._recorder.flush()
+            self._flow.flush()
             where = here()
             self._begun = _Begun(Update(0, (), BY_HAND, f"the update at {where.line}", where))
         begun = self._begun
@@ -356,7 +361,7 @@ class Updates:
             return
         with self._measuring():
             self._take(begun, {name: leaf})
-        held = begun.contents.get(name) or self._recorder.leaves.held_before(name)
+        held = begun.contents.get(name) or before
         new = [share for share in applied.shares if share.number > self._applied.get(name, 0)]
         self._applied[name] = self._recorder.passes
         if not held.passes >= {share.number for share in new}:

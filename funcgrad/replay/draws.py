@@ -86,17 +86,19 @@ def is_dropout(op: Op) -> bool:
     return "dropout" in op.name or op.name == "bernoulli_" or bool(_rates(op.func))
 
 
-def stand_in(op: Op, draw: Tensor) -> Any:
+def stand_in(op: Op, draw: Tensor, turn: int) -> Any:
     """Fixed numbers in the place of a draw, the same for every sample.
 
     One constant would mask all tokens or none, and give noise no spread. So the numbers vary along
-    the last of several dimensions, which is seldom the samples'.
+    the last of several dimensions, which is seldom the samples'. Whole numbers go by `turn`, so that
+    a loop which draws until it is content comes to an end.
     """
     length = draw.size(-1) if draw.ndim > 1 else 1
     if op.name == "bernoulli_" or (op.name == "bernoulli" and length == 1):
         return op.get("p", 0.5 if op.name == "bernoulli_" else op.args[0])  # No dropout.
     if not draw.is_floating_point() and op.name != "bernoulli":
-        return op.get("low", 0)
+        low = op.get("low", 0)
+        return low + turn % max(op.get("high", low + 1) - low, 1)
     # Steps of the golden ratio spread evenly from the start. Few digits are exact in any dtype.
     steps = torch.arange(length, dtype=torch.float32, device=draw.device)
     shares = (((0.75 + 0.382 * steps) % 1 * 32).floor() / 32).clamp(min=1 / 32).squeeze()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -17,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.modules import BatchNorm
+from funcgrad.pytorch.source import current_line
 from funcgrad.replay import repairs
 from funcgrad.replay.context import RunContext
 from funcgrad.replay.draws import (
@@ -40,6 +42,8 @@ _NEARBY = 2.0**-7
 def expectations(context: RunContext, only_dropout: bool = False) -> Iterator[None]:
     """Switches dropout off, and gives every sample the same fixed numbers for other draws."""
 
+    turns: Counter[tuple[int, str]] = Counter()
+
     def hook(op: Op, proceed: Proceed) -> Any:
         if op.name == "native_dropout":
             return proceed(op.where(p=0.0))
@@ -50,7 +54,9 @@ def expectations(context: RunContext, only_dropout: bool = False) -> Iterator[No
         draw = proceed(op)
         if op.name not in DRAWS or is_shuffle(op) or (only_dropout and not is_dropout(op)):
             return draw
-        value = stand_in(op, draw)
+        place = context.recorder.passes, current_line()
+        value = stand_in(op, draw, turns[place])
+        turns[place] += 1
         write = _aten.copy_.default if isinstance(value, Tensor) else _aten.fill_.Scalar
         return proceed(Op(write, (draw, value), {}))
 
