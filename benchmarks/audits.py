@@ -23,10 +23,17 @@ def trainer_time():
         subprocess.run([*command, "1"], check=True, capture_output=True)
         spent.append(time.perf_counter() - start)
     start = time.perf_counter()
-    assert funcgrad.audit([*command, "100"])
-    audit = time.perf_counter() - start
+    subprocess.run([*command, "3"], check=True, capture_output=True)
+    three = time.perf_counter() - start
+    starts = []
+    start = time.perf_counter()
+    assert funcgrad.audit([*command, "100"], progress=lambda _: starts.append(time.perf_counter()))
+    audit, first = time.perf_counter() - start, starts[1] - starts[0]
+    print(f"Three steps: {three:.1f} s alone, and {first:.1f} s in the first start, ", end="")
+    print(f"which is {first / three:.2f} times that.")
     print(f"Trainer on distilgpt2: {min(spent):.1f} s to the end of its first step.")
-    print(f"A passing audit: {audit:.1f} s, which is {audit / min(spent):.1f} times that.")
+    print(f"A passing audit: {len(starts)} starts and {audit:.1f} s, ", end="")
+    print(f"which is {audit / min(spent):.1f} times that.")
 
 
 def _peak_of_a_rank(command, ranks):

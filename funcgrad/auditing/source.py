@@ -125,7 +125,11 @@ class ScriptSource:
     def eager_step(self) -> Step | None:
         """One of the starts so far in which no compiled code ran."""
         steps = [step for step in self.steps.values() if isinstance(step, Step) and step.has_run]
-        return next((step for step in steps if step.run.compilation is None), None)
+        for step in steps:
+            regions = step.run.compilation.regions if step.run.compilation else ()
+            if not any(region.graphs for region in regions):
+                return step
+        return None
 
     def _suspects_an_op(self) -> bool:
         return any(isinstance(step, Step) and step.run.wrong_ops for step in self.steps.values())

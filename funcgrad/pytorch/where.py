@@ -17,6 +17,9 @@ from funcgrad.pytorch.autograd import called_by_autograd_engine, running_node
 from funcgrad.pytorch.source import is_users
 
 _is_users = cache(is_users)
+_DEPTH = 4
+"""The frames that tell one loss from another. Further out, a trainer may reach the same loss in
+several ways: Lightning runs a step's last micro-batch inside the optimizer."""
 _Frames = tuple[tuple[CodeType, int], ...]
 
 
@@ -88,7 +91,9 @@ def _where(frames: _Frames) -> Where:
     if own and own[0] != frames[0]:
         script_line = _line(*own[0])
     # By text and not by number: `with no_sync(): ... else: ...` repeats the same lines.
-    texts = [linecache.getline(code.co_filename, n).strip() or str(n) for code, n in frames]
+    texts = [
+        linecache.getline(code.co_filename, n).strip() or str(n) for code, n in frames[:_DEPTH]
+    ]
     function = frames[0][0].co_name
     if function.startswith("<"):  # The module itself, a lambda or a comprehension.
         function = ""

@@ -5,6 +5,7 @@ They run after the real pass, and use `autograd.grad`, so `.grad` stays as that 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -25,17 +26,16 @@ from funcgrad.runs.measure import sketch
 _WIDTH = 16381
 """A prime. Such a sketch keeps inner products to about 1%, and a smaller model whole."""
 _MOST_PASSES = 8
+_HARMLESS = re.compile(r"DDPSink$|GeneratedBackwardFor")
+"""The second is how a custom op gets its backward."""
 _FRAMEWORKS = ("torch.", "deepspeed.", "megatron.", "fairscale.")
 
 
 def can_run_again(nodes: Iterable[Node]) -> bool:
     """Not with checkpoints that re-enter, compiled code, sharding or modules' backward hooks."""
     functions = {custom_function(node) for node in nodes} - {None}
-    return not any(
-        function.__module__.startswith(_FRAMEWORKS) and function.__name__ != "_DDPSink"
-        for function in functions
-        if function is not None
-    )
+    paths = (f"{own.__module__}.{own.__name__}" for own in functions if own is not None)
+    return not any(path.startswith(_FRAMEWORKS) and not _HARMLESS.search(path) for path in paths)
 
 
 class JointSketch:

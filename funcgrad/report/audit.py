@@ -13,7 +13,7 @@ DRAWS = (
     "Random numbers in float64: they were fixed, and dropout was off, for `precision` and the "
     "comparison. The other checks ran with the script's own."
 )
-ZERO_WEIGHTS = "In float64, the gradients that are still zero in step 1. --step 3 checks them too."
+ZERO_WEIGHTS = "Gradients that are only zero at the start, as a fresh LoRA's: use --step 3."
 BATCH_NORM = (
     "{where} normalises with the statistics of its batch, so each sample's loss depends on the "
     "others. That is as it is meant."

@@ -79,6 +79,7 @@ _DETAILS = {
     "not finite": "the gradient is not finite",
     "does not repeat": "started again, the script computed on other inputs, as with mixup or a "
     "generator without a seed",
+    "renamed": "started again, the script names its layers otherwise",
     "replay fails": "{error}",
     "no gradient": "no parameter has a .grad at the step: it was cleared, or is kept elsewhere, "
     "as with ZeRO 3",

@@ -12,13 +12,13 @@ from funcgrad.report.fields import Fields
 from funcgrad.report.plots import plot_report
 from funcgrad.report.tables import Table, printable
 from funcgrad.report.text import (
-    WEIGHT,
     audited_sentence,
     cause_blocks,
     check_rows,
     footnotes,
     gap_sentence,
     legend,
+    loss_legend,
     loss_table,
     parameter_table,
     split_sentence,
@@ -82,7 +82,7 @@ def _findings(report: Fields) -> list[str]:
     parts = [f"<p>{badge} {_escape(report.summary)}</p>"]
     parts += [_paragraph(audited_sentence(report)), _paragraph(gap_sentence(report))]
     if report.losses:
-        parts.append(_table(loss_table(report)) + _paragraph(WEIGHT))
+        parts.append(_table(loss_table(report)) + _paragraph(loss_legend(report)))
     if report.checks:
         rows = check_rows(report)
         parts.append(

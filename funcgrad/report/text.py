@@ -12,7 +12,6 @@ _LEGEND = {
     "gap in float64": "Rounding vanishes when both are computed again in float64, and a bug stays.",
     "correct digits": "Correct digits are those that rounding has left in the less accurate one.",
 }
-WEIGHT = "A weight of 1 is a plain mean over all of the step's entries, such as its tokens."
 _NO_REPLAY = 2.0**-16
 """A relative gap that float32 gradients without a replay may have from rounding alone."""
 
@@ -21,7 +20,7 @@ def report_text(report: Fields) -> str:
     head = [f"{title(report)}: {report.summary}", audited_sentence(report), gap_sentence(report)]
     blocks = ["\n".join(paragraph(line) for line in head if line)]
     if report.losses:
-        blocks.append(f"{table_text(loss_table(report))}\n{WEIGHT}")
+        blocks.append(f"{table_text(loss_table(report))}\n{paragraph(loss_legend(report))}")
     if report.checks:
         blocks.append(
             "\n".join(paragraph(row[2], f"{row[0]:<14}{row[1]:<9}") for row in check_rows(report))
@@ -61,11 +60,20 @@ def loss_table(report: Fields) -> Table:
         share = "-" if term.share is None else f"{term.share:.0%}"
         if term.share is not None and abs(term.share) < 0.005:
             share = "<1%"
-        first, *more = textwrap.wrap(printable(term.where), 54, break_on_hyphens=False) or [""]
+        first, *more = textwrap.wrap(
+            printable(term.where), 54, subsequent_indent="... ", break_on_hyphens=False
+        ) or [""]
         rows.append([first, weight, str(term.count or "-"), share])
         rows += [[line, "", "", ""] for line in more]
     headers = ["The step minimises", "weight", "entries", "share of gradient"]
     return Table(headers, rows, max_rows=24)
+
+
+def loss_legend(report: Fields) -> str:
+    text = "A weight of 1 is a plain mean over all of the step's entries, such as its tokens."
+    if any(term.share is None for term in report.losses):
+        text += " Shares are measured in the first step, where a graph can be run again."
+    return text
 
 
 def check_rows(report: Fields) -> list[tuple[str, str, str]]:

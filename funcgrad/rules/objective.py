@@ -75,13 +75,11 @@ def label_of(term: Term) -> str:
 
 
 def loss_terms(ranks: Sequence[Recording]) -> tuple[LossTerm, ...]:
-    """Of the first judged step. With several optimizers, each one's shares add up to 1."""
-    steps = applied(ranks)
+    """Of each optimizer's first judged step. For each optimizer, the shares add up to 1."""
+    firsts = {step.updates[0].optimizer: step for step in reversed(applied(ranks))}
+    steps = sorted(firsts.values(), key=lambda step: min(step.factors[-1], default=0))
+    are_several = len({tuple(step.factors[-1]) for step in steps}) > 1
     rows: dict[object, LossTerm] = {}
-    steps = [
-        s for s in steps if s.updates[0].step == steps[0].updates[0].step and not s.updates[0].call
-    ]
-    steps_of_their_own = {tuple(step.factors[-1]) for step in steps}
     for step in steps:
         terms = terms_of(ranks, step)
         groups: dict[object, list[StepTerm]] = {}
@@ -95,7 +93,7 @@ def loss_terms(ranks: Sequence[Recording]) -> tuple[LossTerm, ...]:
             count = round(entries * min(step.ranks / group[0].ranks, 1))
             weight = sum(term.total() * (-1 if term.first.is_negative else 1) for term in group)
             label = label_of(group[0].first)
-            if len(steps_of_their_own) > 1:
+            if are_several:
                 label += f", for the step at {step.updates[0].where.brief}"
             rows.setdefault(key, LossTerm(label, weight, count, share))
     return tuple(rows.values())

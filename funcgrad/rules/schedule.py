@@ -37,7 +37,7 @@ def check(ranks: Sequence[Recording]) -> Outcome:
     moving = [own for own in schedulers.values() if not own.is_constant]
     findings = [finding for own in moving for finding in _judge(rank, own, len(ranks))]
     own_updates = [update for update in updates if update.optimizer == updates[0].optimizer]
-    rates = [max(update.rates) for update in own_updates]
+    rates = list({update.step: max(update.rates) for update in own_updates}.values())
     if len(rates) > 2 and not any(rates):
         findings.append(
             Finding("schedule", str(updates[0].where), ("rate is zero",), {"steps": len(rates)})

@@ -363,6 +363,29 @@ def test_opacus(mode):
     )
 
 
+def test_a_trainer_that_runs_the_last_micro_batch_inside_the_optimizer():
+    """As Lightning does, several calls deep."""
+
+    def train(divisor):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters())
+
+        def nested(depth, x, y):
+            if depth:
+                return nested(depth - 1, x, y)
+            return (cross_entropy(model, x, y) / divisor).backward()
+
+        for i, batch in enumerate(batches(), 1):
+            if i % 4:
+                nested(3, *batch)
+            else:
+                optimizer.step(partial(nested, 3, *batch))
+                optimizer.zero_grad()
+
+    assert [term.weight for term in audit(train, 4).losses] == [1]
+    assert audit(train, 16).summary == "the gradient is 4 times too small."
+
+
 def test_a_sampler_that_draws_until_it_succeeds():
     def loss_fn(model, x, y):
         wrong = torch.randint(3, y.shape)

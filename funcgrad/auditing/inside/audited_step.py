@@ -196,7 +196,7 @@ class AuditedStep:
             return False
         given = {key for weights in self._plan.weights for key in weights}
         if given and self._first is None and given.isdisjoint(self._models.model.keys.values()):
-            self._obstacle = "does not repeat"  # As when a counter in the process names the layers.
+            self._obstacle = "renamed"
             return False
         return bool(self._models.model.params)
 
