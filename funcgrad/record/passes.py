@@ -12,7 +12,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from funcgrad.pytorch.autograd import sequence_number
 from funcgrad.pytorch.dtensor import local_tensor
-from funcgrad.pytorch.graph import nodes_under
+from funcgrad.pytorch.graph import metadata, nodes_under
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.training import release_saved
 from funcgrad.pytorch.where import here
@@ -24,6 +24,7 @@ from funcgrad.record.weights import small_sketch
 from funcgrad.runs.events import Event, Sketch, Term, TermGradients
 
 _log = logging.getLogger("funcgrad")
+_FIRST_SEEN = "funcgrad first seen"
 _VIEWS = {"T", "View", "Transpose", "Permute", "Expand", "Slice", "Select", "Unsqueeze", "Squeeze"}
 
 
@@ -105,7 +106,10 @@ class Pass:
             return sum(float(local_tensor(root).real) for root in self._roots)
 
     def stale(self, updated_at: Mapping[int, int], name_of: Callable[[Tensor], str]) -> list[str]:
-        """The leaves that a node took its copy of before their last update."""
+        """The leaves that a node took its copy of before their last update.
+
+        Each thread numbers its own nodes, so a node only counts once it turns up a second time.
+        """
         newest = max(updated_at.values(), default=0)
         found = []
         for node in self.nodes:
@@ -115,7 +119,9 @@ class Pass:
                 while kind_of(child) in _VIEWS:
                     child = inputs_of(child)[0][0]
                 leaf = getattr(child, "variable", None)
-                if leaf is not None and sequence_number(node) < updated_at.get(id(leaf), 0):
+                if leaf is None or sequence_number(node) >= updated_at.get(id(leaf), 0):
+                    continue
+                if metadata(node).setdefault(_FIRST_SEEN, self.number) != self.number:
                     found.append(name_of(leaf))
         return list(dict.fromkeys(found))
 

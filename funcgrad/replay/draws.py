@@ -90,8 +90,8 @@ def stand_in(op: Op, draw: Tensor, turn: int) -> Any:
     """Fixed numbers in the place of a draw, the same for every sample.
 
     One constant would mask all tokens or none, and give noise no spread. So the numbers vary along
-    the last of several dimensions, which is seldom the samples'. Whole numbers go by `turn`, so that
-    a loop which draws until it is content comes to an end.
+    the last of several dimensions, which is seldom the samples'. Whole numbers go by `turn`,
+    so that a loop which draws until it is content comes to an end.
     """
     length = draw.size(-1) if draw.ndim > 1 else 1
     if op.name == "bernoulli_" or (op.name == "bernoulli" and length == 1):

@@ -1,6 +1,7 @@
 """Each check on a real loop, with and without its bug."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -545,6 +546,14 @@ def test_autocast_around_the_whole_loop(caches):
             accumulating()
 
     assert codes(audit(train)) == ["stale_weights"] * caches
+
+
+def test_a_forward_pass_on_another_thread_is_not_stale():
+    def loss_fn(model, x, y):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(cross_entropy, model, x, y).result()
+
+    assert audit(accumulating, loss_fn=loss_fn).checks["update"].status == "passed"
 
 
 def test_a_compiled_module_of_the_users_runs_compiled_and_shows_its_loss():
