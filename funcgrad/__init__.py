@@ -37,6 +37,7 @@ _HOMES = {
     "reduce_sum": "summation.reduce",
     "save_gradients": "checks.save",
     "scan": "gradients.scan.scan",
+    "watch": "watching.watch",
 }
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     from funcgrad.report.data import Verdict as Verdict
     from funcgrad.summation.accumulator import Accumulator as Accumulator
     from funcgrad.summation.reduce import reduce_sum as reduce_sum
+    from funcgrad.watching.watch import watch as watch
 else:
     __all__ = sorted(_HOMES)
 

@@ -51,6 +51,13 @@ def test_untrained_resnet50():
     assert report.replay_gap < 1e-11
 
 
+def test_watch_a_run(tmp_path):
+    (incident,) = run("watch_a_run", tmp_path).incidents
+    assert "step 137" in incident.summary
+    assert "sample 11" in incident.summary
+    assert (tmp_path / "watch.html").exists()
+
+
 def test_three_losses():
     report = run("three_losses")
     assert (report.verdict, len(report.sums)) == ("rounding", 5)

@@ -46,6 +46,15 @@ def new_parser() -> argparse.ArgumentParser:
         epilog=_STATUSES,
     )
     _add_diff_arguments(diff)
+    watch = commands.add_parser(
+        "watch",
+        help="follow the gradients of a real training run",
+        description="Run COMMAND as it is, and report its first NaN, its spikes and the faults of "
+        "its steps, each with its sample and layer. The run is not changed, isolated or stopped.",
+        usage="funcgrad watch [options] -- COMMAND...",
+        epilog="Exit status: that of COMMAND, or 2 if it cannot be started.",
+    )
+    _add_watch_arguments(watch)
     for command in (audit, check, diff):
         command.add_argument("--json", action="store_true", help="print the report as JSON")
         command.add_argument(
@@ -140,6 +149,22 @@ def _add_diff_arguments(diff: argparse.ArgumentParser) -> None:
         "--autocast",
         choices=("bfloat16", "float16"),
         help="the dtype they were computed in, if that is narrower than the files show",
+    )
+
+
+def _add_watch_arguments(watch: argparse.ArgumentParser) -> None:
+    watch.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what starts the training"
+    )
+    watch.add_argument(
+        "--every",
+        type=_count,
+        default=10,
+        metavar="N",
+        help="take each sample's gradient norm at every N-th step (default: 10)",
+    )
+    watch.add_argument(
+        "--out", type=Path, metavar="FOLDER", help="for JSON lines, a page, and the bad steps"
     )
 
 

@@ -21,6 +21,10 @@ _OK, _FAILED, _BAD_INPUT, _INTERRUPTED = 0, 1, 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status. Without `argv`, this is the process's own command line."""
     arguments = new_parser().parse_args(argv)
+    if arguments.command == "watch":
+        from funcgrad.cli.watch import run_watch
+
+        return run_watch(arguments)
     try:
         with stdout_diverted() if arguments.json else contextlib.nullcontext():
             report = _run(arguments)

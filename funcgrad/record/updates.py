@@ -85,6 +85,11 @@ class Updates:
     def living(self) -> list[Optimizer]:
         return [optimizer for ref in self.optimizers if (optimizer := ref()) is not None]
 
+    @property
+    def is_skipping(self) -> bool:
+        """Whether a GradScaler turns down the update whose gradients have just been handed over."""
+        return self._begun is not None and self._begun.event.is_skipped
+
     def number_of(self, optimizer: Optimizer) -> int:
         """Wrappers that share their parameter groups with an optimizer count as that one."""
         for known in self.living:

@@ -1,4 +1,7 @@
-"""Python runs this first in each process of an audited command: its folder is on PYTHONPATH."""
+"""Python runs this first in each process of an audited or a watched command.
+
+Its folder is on PYTHONPATH.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -6,6 +9,7 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_IS_WATCHED = "FUNCGRAD_WATCH" in os.environ and "FUNCGRAD_AUDIT" not in os.environ
 
 
 def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
@@ -23,11 +27,13 @@ class _NoTorch:
 
 
 if sys.hexversion < 0x030A0000:
-    sys.meta_path.insert(0, _NoTorch())
+    if not _IS_WATCHED:
+        sys.meta_path.insert(0, _NoTorch())
 # The command's Python may have no funcgrad, or another version, so the audit brings its own.
 elif "funcgrad" not in sys.modules:
     _run(importlib.machinery.PathFinder.find_spec("funcgrad", [_HERE]))
-    importlib.import_module("funcgrad.auditing.inside.startup").start()
+    _PACKAGE = "funcgrad.watching" if _IS_WATCHED else "funcgrad.auditing.inside"
+    importlib.import_module(_PACKAGE + ".startup").start()
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]

@@ -39,7 +39,7 @@ class Model:
         """Every weight and buffer by its key."""
         found = {name: self.params[name] for name in self.loose}
         for root, prefix in self.roots.items():
-            found |= {prefix + key: tensor for _, key, tensor in _tensors(root)}
+            found |= {prefix + key: tensor for _, key, tensor in named_tensors(root)}
         return found
 
 
@@ -94,7 +94,7 @@ def find_model(optimizers: Sequence[Optimizer], modules: Mapping[int, nn.Module]
     params: dict[str, Tensor] = {}
     keys, seen, tracked = {}, set(), {}
     for root, prefix in prefixes.items():
-        for name, key, tensor in _tensors(root):
+        for name, key, tensor in named_tensors(root):
             is_trainable = isinstance(tensor, nn.Parameter) and tensor.requires_grad
             if (is_trainable or id(tensor) in held) and id(tensor) not in seen:
                 params[prefix + name], keys[prefix + name] = tensor, prefix + key
@@ -112,19 +112,19 @@ def _roots(modules: Sequence[nn.Module]) -> list[nn.Module]:
         # After a validation, FSDP's root shows its gathered parameters.
         getattr(type(module), "reshard", lambda _: None)(module)
     inner = {id(child) for module in modules for child in module.children()}
-    roots = [_unwrapped(module) for module in modules if id(module) not in inner]
+    roots = [unwrapped(module) for module in modules if id(module) not in inner]
     contained = {id(m) for root in roots for m in root.modules() if m is not root}
     roots = [root for root in dict.fromkeys(roots) if id(root) not in contained]
-    held = {root: {id(tensor) for *_, tensor in _tensors(root)} for root in roots}
+    held = {root: {id(tensor) for *_, tensor in named_tensors(root)} for root in roots}
     # A slice or a list of another's layers is no model of its own.
     return [root for root in roots if held[root] and not any(held[root] < h for h in held.values())]
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, DistributedDataParallel | DataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     inner = dict(module.named_children()).get("_orig_mod")  # What torch.compile has wrapped.
-    return module if inner is None else _unwrapped(inner)
+    return module if inner is None else unwrapped(inner)
 
 
 def _labels(roots: Iterable[nn.Module]) -> dict[nn.Module, str]:
@@ -137,7 +137,7 @@ def _labels(roots: Iterable[nn.Module]) -> dict[nn.Module, str]:
     return labels
 
 
-def _tensors(root: nn.Module) -> list[tuple[str, str, Tensor]]:
+def named_tensors(root: nn.Module) -> list[tuple[str, str, Tensor]]:
     """Each with its name, and with that name less the path that all parameters share."""
     found: dict[str, Tensor] = {}
     for path, module in root.named_modules(remove_duplicate=False):

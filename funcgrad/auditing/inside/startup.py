@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import atexit
-import importlib.util
 import os
 import random
 import sys
-from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-import funcgrad
 from funcgrad.auditing.folder import VARIABLE, Start, process_name
+from funcgrad.auditing.inside.imports import AfterImport, after_torch
 from funcgrad.auditing.isolation.changes import noting_training
 from funcgrad.auditing.isolation.diversion import LIBRARIES
 from funcgrad.auditing.isolation.joining import for_life, join
@@ -50,18 +45,11 @@ def start() -> None:
         probe.attach()
         atexit.register(probe.script_ended)
 
-    def after_torch(name: str) -> Any:
-        # A script may use funcgrad too, whose modules must not be half imported in `attach`.
-        if name in funcgrad.__all__:
-            importlib.import_module("torch")
-        return look_up(name)
-
-    look_up = funcgrad.__getattr__
-    vars(funcgrad)["__getattr__"] = after_torch
-    sys.meta_path[:0] = _AfterImport("torch", attach), _AfterImport("numpy.random", _seed_numpy)
+    after_torch(attach)
+    sys.meta_path.insert(0, AfterImport("numpy.random", _seed_numpy))
     if diversion is not None:
         sys.meta_path[:0] = [
-            _AfterImport(name, partial(diversion.cover, name)) for name in LIBRARIES
+            AfterImport(name, partial(diversion.cover, name)) for name in LIBRARIES
         ]
 
 
@@ -78,35 +66,3 @@ def _seed_numpy() -> None:
     seeds, module = _seeds(), sys.modules["numpy.random"]
     module.seed(seeds.getrandbits(32))
     module.bit_generator.randbits = seeds.getrandbits  # What default_rng() draws its seed from.
-
-
-class _AfterImport:
-    """A finder that calls a function once a module has been imported."""
-
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then = name, then
-        self._searching = False
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        # Libraries look for torch without importing it, so being asked once does not finish this.
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_then(module: ModuleType) -> None:
-            execute(module)
-            sys.meta_path.remove(self)
-            self._then()
-
-        loader.exec_module = execute_then
-        return spec

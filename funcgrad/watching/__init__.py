@@ -1,0 +1,1 @@
+"""`funcgrad.watch`: the gradients of a live run, and its first bad step."""

@@ -1,0 +1,119 @@
+"""What is kept of a step's forward passes, in case the step turns out to be an incident.
+
+All of it is dropped when the step ends. Nothing here waits for a device.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from funcgrad.inputs.batch import map_tensors, tensors_in
+from funcgrad.pytorch.autograd import next_sequence_number, sequence_number
+from funcgrad.pytorch.dispatch import Op, tensors_of
+from funcgrad.pytorch.where import Where, here
+from funcgrad.record.guard import Guard
+from funcgrad.record.loss_terms import op_of
+from funcgrad.state.randomness import global_states
+from funcgrad.watching.separation import Grads
+
+_MOST_OPS = 256
+_MOST_TARGETS = 8
+MODEL = "the model"
+
+
+class Inputs(NamedTuple):
+    """Enough to repeat a module's call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    random_states: list[Any]
+    device: torch.device
+    autocast: torch.dtype | None
+
+    @staticmethod
+    def of(arguments: Any, device: torch.device) -> Inputs:
+        # A loop may refill the same tensors. One with a graph is another module's output.
+        args, kwargs = map_tensors(
+            lambda t: t.detach() if t.grad_fn else t.detach().clone(), arguments
+        )
+        is_cast = torch.is_autocast_enabled(device.type)
+        autocast = torch.get_autocast_dtype(device.type) if is_cast else None
+        return Inputs(args, kwargs, global_states(device), device, autocast)
+
+
+class Result(NamedTuple):
+    op: str
+    where: Where
+    peak: Tensor
+    """Not finite if an entry of the result is not."""
+
+
+@dataclass(eq=False)
+class Call:
+    """One of a module from outside any other, and the ops that follow it, which make the loss."""
+
+    module: nn.Module
+    shape: tuple[int, ...]
+    inputs: Inputs | None
+    where: Where = field(default_factory=here)
+    first_node: int = field(default_factory=next_sequence_number)
+    last_node: int | None = None
+    targets: dict[int, Tensor] = field(default_factory=dict)
+    """Those ops' other inputs, as far as they have a row for each sample."""
+    results: list[Result] = field(default_factory=list)
+    _lines: dict[int, Where] = field(default_factory=dict)
+
+    def returned(self, result: Any) -> None:
+        self.last_node = next_sequence_number()
+        self._note(MODEL, self.where, [t for t in tensors_in(result) if t.requires_grad])
+
+    def is_in(self, numbers: Sequence[int]) -> bool:
+        """Whether it has made any of these nodes."""
+        return any(self.first_node <= number < (self.last_node or 0) for number in numbers)
+
+    def see(self, op: Op, result: Any) -> None:
+        inputs = op.tensors
+        if len(self.results) > _MOST_OPS or not any(tensor.requires_grad for tensor in inputs):
+            return
+        where = self._lines.setdefault(next_sequence_number() - 1, here())
+        self._note(op.name, where, tensors_of(result)[:1])
+        for tensor in inputs if self.shape and self.shape[0] else ():
+            has_rows = tensor.ndim and len(tensor) % self.shape[0] == 0
+            if has_rows and not tensor.requires_grad and len(self.targets) < _MOST_TARGETS:
+                self.targets[id(tensor)] = tensor
+
+    def watch_backward(self, nodes: Sequence[Node], hooks: ExitStack, guard: Guard) -> None:
+        for node in nodes:
+            if sequence_number(node) in self._lines:
+                hooks.enter_context(node.register_hook(guard.hook(self._backward_hook(node))))
+
+    def _backward_hook(self, node: Node) -> Callable[[Grads, Grads], None]:
+        op, where = f"the backward pass of {op_of(node)}", self._lines[sequence_number(node)]
+        return lambda sent, _: self._note(op, where, [grad for grad in sent if grad is not None])
+
+    def _note(self, op: str, where: Where, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+            if is_plain and tensor.is_floating_point() and tensor.numel() and not tensor.is_nested:
+                self.results.append(Result(op, where, tensor.detach().amax()))
+
+    def first_nonfinite(self) -> tuple[Result | None, Result | None]:
+        """The first result with a NaN, and before that the first one with a positive infinity.
+
+        Masks hold negative ones on purpose.
+        """
+        infinite = None
+        for result in self.results:
+            if math.isnan(result.peak):
+                return result, infinite
+            if infinite is None and math.isinf(result.peak):
+                infinite = result
+        return None, infinite

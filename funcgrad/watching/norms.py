@@ -1,0 +1,93 @@
+"""The norm of the gradient before clipping, and whether it is a spike in the run's own history."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcgrad.gradients.rows.dense import at_least_single
+from funcgrad.pytorch.dtensor import is_dtensor, local_tensor
+from funcgrad.record.gradient_flow import GradientFlow
+from funcgrad.runs.measure import distance
+
+_HISTORY, _FEWEST = 200, 5
+_ABOVE_MEDIAN, _ABOVE_LARGEST, _DEVIATIONS = 5.0, 3.0, 5.0
+
+
+def local_norms(weights: Iterable[Tensor]) -> dict[int, float]:
+    """By each weight's id, of this rank's part of its gradient."""
+    grads = {id(w): local_tensor(w.grad) for w in weights if w.grad is not None}
+    grads = {key: g.coalesce().values() if g.is_sparse else g for key, g in grads.items()}
+    norms = [torch.linalg.vector_norm(g, dtype=at_least_single(g.dtype)) for g in grads.values()]
+    if not norms:
+        return {}
+    values = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
+    # A square may overflow where no entry has.
+    return {
+        key: distance(grad) if math.isinf(value) else value
+        for (key, grad), value in zip(grads.items(), values, strict=True)
+    }
+
+
+def squares_before_clipping(
+    weights: Mapping[str, Tensor], unclipped: Mapping[int, float], flow: GradientFlow, scale: float
+) -> dict[str, float]:
+    """By name. Their mean over the ranks is the squared norm of the whole gradient."""
+    now, squares = local_norms(weights.values()), {}
+    for name, weight in weights.items():
+        if weight.grad is None:
+            continue
+        norm = now[id(weight)]
+        if id(weight) in unclipped:
+            # The factor also holds if the gradient was rescaled after it was clipped.
+            factor = flow.clipped_by(weight.grad)
+            norm = norm / factor if factor and math.isfinite(norm) else unclipped[id(weight)]
+        norm /= scale
+        squares[name] = _shards(weight.grad) * norm * norm
+    return squares
+
+
+def _shards(grad: Tensor) -> int:
+    if not is_dtensor(grad):
+        return 1
+    mesh, placements = grad.device_mesh, grad.placements  # type: ignore[attr-defined]
+    return math.prod(mesh.size(i) for i, own in enumerate(placements) if not own.is_replicate())
+
+
+class Spike(NamedTuple):
+    median: float
+    largest: float
+    steps: int
+
+
+class History:
+    """One optimizer's recent norms. A spike stays out of it, unless the next step is one too."""
+
+    def __init__(self) -> None:
+        self._norms: deque[float] = deque(maxlen=_HISTORY)
+        self._is_in_spike = False
+
+    def add(self, norm: float) -> Spike | None:
+        """The history that this norm stands out from, if it is the first of a spike."""
+        spike = self._spike(norm)
+        is_first = spike is not None and not self._is_in_spike
+        self._is_in_spike = spike is not None
+        if norm > 0 and not is_first:
+            self._norms.append(norm)
+        return spike if is_first else None
+
+    def _spike(self, norm: float) -> Spike | None:
+        if len(self._norms) < _FEWEST or norm <= _ABOVE_LARGEST * max(self._norms):
+            return None
+        median = statistics.median(self._norms)
+        # In a run whose norms scatter over orders of magnitude, a spike has to be larger.
+        spread = 1.48 * statistics.median(abs(math.log(own / median)) for own in self._norms)
+        if math.log(norm / median) <= max(math.log(_ABOVE_MEDIAN), _DEVIATIONS * spread):
+            return None
+        return Spike(median, max(self._norms), len(self._norms))

@@ -1,0 +1,266 @@
+"""Measures one of the user's backward passes while it runs, from hooks that return nothing.
+
+At every step it notes how large each row's input and output gradient are in each layer, which
+names the sample behind a spike or a NaN afterwards. On request it takes each sample's exact
+gradient norm. A weight's rows are dropped as soon as its last use has run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from funcgrad.gradients.layers import RowBuilder
+from funcgrad.gradients.rows.base import without_autocast
+from funcgrad.gradients.rows.dense import at_least_single
+from funcgrad.gradients.rows.figures import added
+from funcgrad.pytorch.autograd import gradient_hooks
+from funcgrad.pytorch.dtensor import is_dtensor
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.training import is_python_node, saved_number
+from funcgrad.record.guard import Guard
+from funcgrad.record.loss_terms import chain_of, kind_of, op_of, terms_of
+from funcgrad.record.passes import edges_of
+from funcgrad.watching.separation import PASSES_ON, REENTERS, Grads, Separation
+from funcgrad.watching.taps import Graph, Layout, LeftOut, Tap, read_graph
+
+_MOST_GRAPHS = 64
+
+
+class RowSizes(NamedTuple):
+    """The norm of each row along the first dimension, in one layer. They stay on the device."""
+
+    weight: Tensor
+    input: Tensor
+    grad: Tensor
+    layout: Layout
+
+
+@dataclass
+class Context:
+    """What all passes of one watch share."""
+
+    guard: Guard
+    is_weight: Callable[[Tensor], bool]
+    name_of: Callable[[Tensor], str]
+    known: dict[int, dict[int, bool] | str] = field(default_factory=dict)
+    """By kind of graph: which taps have time first, or why the samples cannot be told apart."""
+
+
+class TappedPass:
+    def __init__(self, context: Context, shape: tuple[int, ...], wants_norms: bool) -> None:
+        """`shape` is that of the model's first input."""
+        self.n = shape[0] if shape else 0
+        self.sizes: list[RowSizes] = []
+        self.left_out = ""
+        self.has_weight_hooks = False
+        self.entry_weights: list[list[Tensor]] = []
+        """For each term of the loss, and each level of it: the weight of each sample's entries."""
+        self._context, self._wants_norms = context, wants_norms
+        self._kind = hash((self.n, *(min(size, 2) for size in shape)))
+        self._time_first: dict[int, bool] = {}
+        self._separation: Separation | None = None
+        self._taps = 0
+        self._waiting: Counter[int] = Counter()
+        self._builders: dict[int, RowBuilder] = {}
+        self._finished: set[int] = set()
+        self._squares: list[Tensor] = []
+
+    def leave_out(self, reason: str) -> None:
+        self.left_out = self.left_out or reason
+        self._wants_norms = False
+        self._builders.clear()
+
+    def attach(self, roots: Sequence[Any], hooks: ExitStack, is_inner: bool) -> None:
+        edges = edges_of(roots)
+        graph = read_graph([node for node, _ in edges], self._context.is_weight)
+        leaves = [use.leaf for tap in graph.taps.values() for use in tap.uses]
+        self.has_weight_hooks |= any(
+            map(gradient_hooks, [*leaves, *(w for w, _ in graph.untapped)])
+        )
+        if not self.n:
+            self.leave_out("no module was called on a batch, so the samples are not known")
+            return
+        if any(map(is_dtensor, leaves)):
+            self.leave_out("the layers are split over ranks, as with tensor parallelism")
+            return
+        if not is_inner:
+            self._recall(graph)
+        if self._wants_norms and (obstacle := self._obstacle(graph)):
+            self.leave_out(obstacle)
+        self._waiting.update(map(id, leaves))
+
+        def hook(node: Node, function: Callable[..., None], *given: Any) -> None:
+            hooks.enter_context(node.register_hook(self._guarded(function, *given)))
+
+        for tap in graph.taps.values():
+            self._taps += 1
+            if self._wants_norms or tap.is_product:
+                hook(tap.node, self._tap, tap, self._taps)
+        if not self._wants_norms:
+            return
+        starts = set()
+        for term in (term for edge in edges if not is_inner for term in terms_of(edge)):
+            self.entry_weights.append([])
+            is_reduction = kind_of(term.node) in ("Mean", "Sum")
+            levels = list(chain_of(term.node)) if is_reduction else [term.node]
+            starts.add(levels[-1])
+            for node in levels:
+                hook(node, self._weigh, self.entry_weights[-1])
+        if self._separation is not None:
+            for node in graph.nodes:
+                hook(node, self._follow, node, node in starts)
+        if self._separation is not None and is_inner:
+            for node, index in edges:
+                begin = self._guarded(self._begin_inner, node, index)
+                hooks.enter_context(node.register_prehook(begin))
+            for node in graph.inputs:
+                hooks.enter_context(node.register_prehook(self._guarded(self._end_inner, node)))
+
+    def _recall(self, graph: Graph) -> None:
+        self._kind = hash((self._kind, *(node.name() for node in graph.nodes)))
+        known = self._context.known.get(self._kind)
+        if isinstance(known, dict):
+            self._time_first = known
+        elif self._wants_norms and known is not None:
+            self.leave_out(known)
+        elif self._wants_norms and self.n > 1:
+            self._separation = Separation(self.n)
+
+    def _obstacle(self, graph: Graph) -> str:
+        for node in graph.nodes:
+            if node.name().startswith("CompiledFunction"):
+                return "compiled code hides its layers"
+            if "BatchNorm" in node.name() and saved_number(node, "training") is not False:
+                return "BatchNorm makes each sample's gradient depend on the other samples"
+            if is_python_node(node) and op_of(node) not in (*PASSES_ON, REENTERS):
+                return f"the autograd.Function {op_of(node)} hides what it does with the samples"
+        for leaf, op in graph.untapped:
+            return f"{op} uses {self._context.name_of(leaf)!r}, and has no per-sample rule here"
+        return ""
+
+    def _guarded(self, function: Callable[..., None], *given: Any) -> Callable[..., None]:
+        def measure(*grads: Grads) -> None:
+            try:
+                with unobserved():
+                    function(*given, *grads)
+            except LeftOut as reason:
+                self._remember(str(reason))
+                self.leave_out(str(reason))
+
+        return self._context.guard.hook(measure)
+
+    def _remember(self, outcome: dict[int, bool] | str) -> None:
+        known = self._context.known
+        if self._separation is not None and self._separation.is_conclusive:
+            known[self._kind] = outcome
+            if len(known) > _MOST_GRAPHS:
+                del known[next(iter(known))]
+        self._separation = None
+
+    def _weigh(self, levels: list[Tensor], sent: Grads, _: Grads) -> None:
+        grad = next((own for own in sent if own is not None), None)
+        if self._wants_norms and grad is not None and Layout(self.n).fits(grad):
+            levels.append(_norms(grad.reshape(self.n, -1), order=1))
+
+    def _follow(self, node: Node, is_start: bool, sent: Grads, received: Grads) -> None:
+        if self._separation is None or not self._wants_norms:
+            return
+        if is_start:
+            self._separation.begin_at(node, sent)
+        else:
+            self._separation.follow(node, sent, received)
+
+    def _begin_inner(self, node: Node, index: int, received: Grads) -> None:
+        grad = received[index]
+        if self._separation is not None and self._wants_norms and grad is not None:
+            self._separation.begin_inner(node, index, grad)
+
+    def _end_inner(self, node: Node, received: Grads) -> None:
+        if self._separation is not None and self._wants_norms:
+            self._separation.end_at(node, received)
+
+    def _tap(self, tap: Tap, number: int, _: Grads, received: Grads) -> None:
+        grad = received[0]
+        if grad is None:
+            for use in tap.uses:
+                self._count_down(use.leaf)
+            return
+        if type(grad) is not Tensor or grad.layout != torch.strided or grad.is_nested:
+            raise LeftOut("a layer works on nested, sparse or subclassed tensors")
+        try:
+            if self._separation is not None and self._wants_norms:
+                found = self._separation.layout_at(tap.node, grad, tap.features)
+                self._time_first[number] = found.is_time_first
+        finally:
+            layout = Layout(self.n, self._time_first.get(number, False))
+            if tap.is_product and len(grad) and len(grad) % self.n == 0:
+                weight = max((use.leaf for use in tap.uses), key=lambda leaf: leaf.ndim)
+                self.sizes.append(RowSizes(weight, _norms(tap.input()), _norms(grad), layout))
+        if not self._wants_norms:
+            return
+        if not layout.fits(grad, tap.features):
+            raise LeftOut("a layer's rows are no multiple of the number of samples")
+        with without_autocast(grad.device):
+            for leaf, rows in tap.rows(grad, layout):
+                self._builder(leaf).add("", rows)
+                self._count_down(leaf)
+
+    def _builder(self, leaf: Tensor) -> RowBuilder:
+        if id(leaf) in self._finished:
+            name = self._context.name_of(leaf)
+            raise LeftOut(f"{name!r} is used in several reentrant checkpoints")
+        if id(leaf) not in self._builders:
+            # Not the weight itself, whose hooks would be run, and whose memory FSDP frees.
+            like = torch.empty((), dtype=at_least_single(leaf.dtype), device=leaf.device)
+            self._builders[id(leaf)] = RowBuilder({"": like.expand(leaf.shape)}, self.n)
+        return self._builders[id(leaf)]
+
+    def _count_down(self, leaf: Tensor) -> None:
+        self._waiting[id(leaf)] -= 1
+        if not self._waiting[id(leaf)] and id(leaf) in self._builders:
+            self._finished.add(id(leaf))
+            self._squares.append(self._builders.pop(id(leaf)).finish()[""].squared_norms())
+
+    def finish(self) -> Tensor | None:
+        """Each sample's squared norm, with the weight that it has in this pass."""
+        if self._wants_norms and (self._builders or not self._squares):
+            self.leave_out("the backward pass did not run through all of the model's layers")
+        if not self._wants_norms:
+            return None
+        self._remember(self._time_first)
+        squares, self._squares = added(self._squares).cpu(), []
+        return squares
+
+    def bounds(self) -> list[float]:
+        """For each sample, the size of its inputs times that of its output gradients."""
+        total = torch.zeros(self.n, dtype=torch.float64)
+        for own in self.sizes:
+            products = own.input.cpu().double() * own.grad.cpu().double()
+            total += own.layout.split(products).square().sum(1)
+        bounds: list[float] = total.sqrt().tolist()
+        return bounds
+
+    def first_nonfinite(self) -> tuple[Tensor, str, list[int]] | None:
+        """The first layer, forwards and then backwards, with a NaN or an infinity in some rows."""
+        inputs = [(own, "input", own.input) for own in reversed(self.sizes)]
+        grads = [(own, "output's gradient", own.grad) for own in self.sizes]
+        for own, what, norms in (*inputs, *grads):
+            if not math.isfinite(norms.max()):
+                is_bad = own.layout.split(~norms.isfinite()).any(1)
+                return own.weight, what, is_bad.nonzero().flatten().tolist()
+        return None
+
+
+def _norms(tensor: Tensor, order: int = 2) -> Tensor:
+    dims, dtype = tuple(range(1, tensor.ndim)), at_least_single(tensor.dtype)
+    norms: Tensor = torch.linalg.vector_norm(tensor, order, dims, dtype=dtype)
+    return norms

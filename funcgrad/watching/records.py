@@ -1,0 +1,64 @@
+"""What a watch has measured at one step, and its flat form for loggers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from torch import Tensor
+
+from funcgrad.report.data import Cause, LossTerm, Report
+
+
+@dataclass(frozen=True)
+class Step:
+    """The figures after `skipped` are only there on steps 1, 1 + every, and so on."""
+
+    step: int
+    """From 1, where the watch began."""
+    loss: float | None
+    """What the step minimised, without the loss scale, as a mean over the ranks."""
+    grad_norm: float
+    """Of the whole gradient, unscaled and before clipping."""
+    skipped: bool = False
+    """Whether a GradScaler turned the update down."""
+    sample_norms: Tensor | None = None
+    """`[samples]`, by rank, then by micro-batch, then by row."""
+    noise_scale: float | None = None
+    """The batch size at which the gradient's noise is as large as the gradient."""
+    losses: tuple[LossTerm, ...] = ()
+    cosines: tuple[tuple[float, ...], ...] = ()
+    """Between the gradients of the `losses`, where there are several."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """By field: why it could not be had."""
+
+    def flat(self) -> dict[str, float]:
+        """Plain numbers by name, for TensorBoard or W&B. What was not measured is not there."""
+        numbers = {"step": self.step, "loss": self.loss, "grad_norm": self.grad_norm}
+        numbers["noise_scale"] = self.noise_scale
+        if self.sample_norms is not None:
+            numbers["sample_norm/median"] = float(self.sample_norms.median())
+            numbers["sample_norm/mean"] = float(self.sample_norms.mean())
+            numbers["sample_norm/max"] = float(self.sample_norms.max())
+        for i, term in enumerate(self.losses if len(self.losses) > 1 else ()):
+            numbers[f"share/{i}"] = term.share
+        for i, j in combinations(range(len(self.cosines)), 2):
+            numbers[f"cosine/{i}_{j}"] = self.cosines[i][j]
+        return {name: value for name, value in numbers.items() if value is not None}
+
+
+@dataclass(frozen=True, repr=False)
+class Watching:
+    """What a watch has found so far. The lists grow while the training runs."""
+
+    steps: list[Step] = field(default_factory=list)
+    incidents: list[Report] = field(default_factory=list)
+    warnings: list[Cause] = field(default_factory=list)
+    """What the audit's rules found, and a correct script might do on purpose."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """What could not be had at some step, with the last reason."""
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.steps)} steps, {len(self.incidents)} incidents"
+        return f"Watching({counts}, left_out={self.left_out})"

@@ -1,0 +1,159 @@
+"""What one rank can tell of a bad step's samples, and of the op that made a NaN.
+
+The ops of the loss were seen as they ran. For a NaN from inside the model, its call is repeated
+on copies of the weights, with the same inputs and random numbers, as `compare` would do it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad.causes.nonfinite import nonfinite_op
+from funcgrad.checks.examine import worded
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.dispatch import Mode, Op, Proceed
+from funcgrad.pytorch.parallel import is_sharded
+from funcgrad.report.fields import Cause
+from funcgrad.runs.run import Pair, Unavailable
+from funcgrad.sources.route import RouteSource
+from funcgrad.state.randomness import set_global_states
+from funcgrad.watching.calls import MODEL, Call, Inputs, Result
+from funcgrad.watching.figures import Measured
+from funcgrad.watching.passes import TappedPass
+
+_REMEDY = (
+    "Look at that sample's inputs and targets. If they are sound, keep the op's input in its safe "
+    "range, with a clamp, an epsilon or a wider dtype."
+)
+
+
+@dataclass
+class MicroBatch:
+    calls: list[Call]
+    tapped: TappedPass
+    measured: Measured | str = ""
+
+
+class Place(NamedTuple):
+    micro_batch: int
+    row: int
+
+
+@dataclass
+class Suspects:
+    sizes: list[int]
+    """Of this rank's micro-batches."""
+    bounds: list[float] = field(default_factory=list)
+    """For a spike, those of `TappedPass.bounds`."""
+    places: list[Place] = field(default_factory=list)
+    """The samples in which a NaN or an infinity begins."""
+    layer: str = ""
+    """A sentence on where it first meets a layer."""
+    origin: Cause | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def of_spike(batches: Sequence[MicroBatch]) -> Suspects:
+    found = Suspects([batch.tapped.n for batch in batches])
+    found.bounds = [bound for batch in batches for bound in batch.tapped.bounds()]
+    return found
+
+
+def of_nonfinite(
+    batches: Sequence[MicroBatch], name_of: Callable[[Tensor], str], may_repeat: bool
+) -> Suspects:
+    found = Suspects([batch.tapped.n for batch in batches])
+    for number, batch in enumerate(batches):
+        rows = _nonfinite_rows(batch)
+        first = batch.tapped.first_nonfinite()
+        if first is not None:
+            weight, what, in_layer = first
+            found.layer = f"The first layer with one in its {what} is that of {name_of(weight)!r}."
+            is_telling = len(in_layer) < batch.tapped.n or batch.tapped.n == 1
+            rows = rows or (in_layer if is_telling else [])
+        seen = [(call, *call.first_nonfinite()) for call in batch.calls]
+        bad = next((own for own in seen if own[1] or own[2]), None)
+        if not (rows or first or bad) and number < len(batches) - 1:
+            continue
+        if bad is not None and (bad[2] or bad[1]).op != MODEL:  # type: ignore[union-attr]
+            found.origin = _in_the_loss(*bad[1:])
+        elif may_repeat:
+            calls = batch.calls[::-1] if bad is None else [bad[0]]
+            _repeat(calls, found)
+        else:
+            found.notes.append("The op was not located: that needs a torch.optim optimizer.")
+        found.places = [Place(number, row) for row in rows]
+        break
+    return found
+
+
+def _nonfinite_rows(batch: MicroBatch) -> list[int]:
+    """Of the inputs and targets. A negative infinity may be a mask."""
+    n = batch.tapped.n
+    for call in batch.calls[:1]:
+        inputs = tensors_in(call.inputs[:2]) if call.inputs else []
+        for tensor in (*inputs, *call.targets.values()):
+            is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+            if is_plain and tensor.is_floating_point() and tensor.shape[:1] == (n,):
+                is_bad = ~(tensor < math.inf).reshape(n, -1).all(1)
+                if is_bad.any():
+                    rows: list[int] = is_bad.nonzero().flatten().tolist()
+                    return rows
+    return []
+
+
+def _in_the_loss(nan: Result | None, infinity: Result | None) -> Cause:
+    kinds = [(infinity, "infinity"), (nan, "NaN")]
+    seen = [(result, kind) for result, kind in kinds if result is not None]
+    parts = [f"the first {kind} is in the result of {r.op}, at {r.where}" for r, kind in seen]
+    first = seen[0][0]
+    message = f"the model's output is finite. After it, {', and '.join(parts)}."
+    return Cause("nonfinite_op", f"{first.op} at {first.where}", message, _REMEDY)
+
+
+def _repeat(calls: Sequence[Call], found: Suspects) -> None:
+    """Fills in the origin, or a note on why there is none."""
+    for call in calls:
+        if call.inputs is None:
+            continue
+        if is_sharded(call.module):
+            found.notes.append("The op was not located: a sharded model cannot run on one rank.")
+            return
+        params = {name: p for name, p in call.module.named_parameters() if p.requires_grad}
+        route = partial(_call_again, call.inputs._replace(args=(), kwargs={}))
+        source = RouteSource(call.module, params, route, call.inputs[:2])
+        try:
+            with torch.enable_grad():
+                findings = nonfinite_op(Pair((source, source), ("the model", "")), 0)
+        except Unavailable as error:
+            found.notes.append(f"The op was not located: called again, the model {error}.")
+            return
+        if findings:
+            found.origin = worded(findings[0])
+            return
+
+
+def _call_again(inputs: Inputs, module: nn.Module, arguments: Any) -> None:
+    mode = Mode()
+    mode.add(_refuse_collectives)
+    set_global_states(inputs.random_states, inputs.device)
+    with mode:
+        with torch.autocast(inputs.device.type, inputs.autocast, inputs.autocast is not None):
+            result = module(*arguments[0], **arguments[1])
+        outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+        # A derivative that is not finite shows under any gradient.
+        roots = [tensor for tensor in outputs if not tensor.ndim] or outputs
+        torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
+
+
+def _refuse_collectives(op: Op, proceed: Proceed) -> Any:
+    if "c10d" in op.func.namespace:
+        raise RuntimeError("it communicates, and the other ranks are not running it")
+    return proceed(op)

@@ -1,0 +1,346 @@
+"""Listens to the recorder during a real run, and turns each step into a record and incidents.
+
+It must leave the run as it is: it changes no value and no random state, starts no collective, and
+keeps nothing of a step once the step is over. Its own errors end the watch, and not the training.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import funcgrad
+from funcgrad.auditing.inside.model import unwrapped
+from funcgrad.checks.examine import worded
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import running_node, sequence_number
+from funcgrad.pytorch.dispatch import Op, Proceed
+from funcgrad.pytorch.graph import nodes_under
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.saved import Unpacked
+from funcgrad.record.guard import Guard
+from funcgrad.record.listener import Detail, Listener
+from funcgrad.record.loss_terms import terms_of
+from funcgrad.record.passes import edges_of
+from funcgrad.record.patches import recording
+from funcgrad.record.recorder import Recorder
+from funcgrad.runs.events import Event, Update
+from funcgrad.state.randomness import RandomState
+from funcgrad.watching import figures, incidents, suspects
+from funcgrad.watching.calls import Call, Inputs
+from funcgrad.watching.exchange import Exchange
+from funcgrad.watching.norms import History, Spike, local_norms, squares_before_clipping
+from funcgrad.watching.output import Output
+from funcgrad.watching.passes import Context, TappedPass
+from funcgrad.watching.records import Step
+from funcgrad.watching.suspects import MicroBatch
+from funcgrad.watching.weights import Weights
+from funcgrad.watching.window import Window
+
+_OWN_FUNCTIONS = tuple(
+    os.path.join(os.path.dirname(funcgrad.__file__), name, "") for name in ("gradients", "sources")
+)
+_CALLS_WITH_INPUTS = 4
+"""More are the layers of a model whose `forward` was called directly."""
+_MOST_CALLS = _MOST_PASSES = 1024
+_MOST_SKIPPED = 32
+"""A GradScaler halves its scale each time, so by then an overflow is not the reason."""
+
+
+class Watcher(Listener):
+    def __init__(self, weights: Weights, every: int, output: Output) -> None:
+        self._weights, self._every, self._output = weights, every, output
+        self._guard = Guard(self._fail)
+        self._recorder = Recorder(self._parameters, self, Detail(), self._guard)
+        self._recorder.mode.add(self._see)
+        for optimizer in weights.optimizers:
+            self._recorder.updates.add(optimizer, is_new=False)
+        self._context = Context(self._guard, weights.is_trained, weights.name_of)
+        self._unpacked, self._exchange, self._window = Unpacked(), Exchange(), Window()
+        self._histories: dict[object, History] = defaultdict(History)
+        self._noise = figures.NoiseScale()
+        self._skipped = 0
+        self._has_had_nonfinite = False
+        self._calls: list[Call] = []
+        """Those that no backward pass has used yet."""
+        self._running: MicroBatch | None = None
+        self._random: RandomState | None = None
+        self._batches: dict[int, MicroBatch] = {}
+        self._unclipped: dict[int, float] = {}
+        self._squares: dict[object, float] = {}
+        """Of the step's gradient, by optimizer."""
+        self._unusual = ""
+        """Why the step does not count for the noise scale."""
+        self.step_begins()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            self._guard.hook(patches.enter_context)(recording(self._recorder))
+            self._guard.hook(self._patch_saved_tensors)(patches)
+            try:
+                yield
+            finally:
+                self._guard.hook(self._end)()
+                self._exchange.leave()
+                self._forget_step()
+                self._output.close()
+
+    def _patch_saved_tensors(self, patches: ExitStack) -> None:
+        patches.enter_context(self._unpacked.patched())
+
+    def _parameters(self) -> Mapping[str, Tensor]:
+        return self._weights.named
+
+    def _end(self) -> None:
+        self._recorder.listen(between_passes=False)
+        self._recorder.updates.end_training()
+        self._apply_rules()
+
+    def _fail(self, error: Exception) -> None:
+        self._recorder.mode.has_ended = True
+        self._exchange.leave()
+        self._forget_step()
+        self._output.failed(self._step, error)
+
+    def _forget_step(self) -> None:
+        self._calls, self._batches, self._squares, self._unclipped = [], {}, {}, {}
+        self._running, self._unusual = None, ""
+
+    @property
+    def _step(self) -> int:
+        return self._recorder.updates.counter.number
+
+    @property
+    def _is_measured(self) -> bool:
+        return (self._step - 1) % self._every == 0
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        was_busy, self._recorder.is_busy = self._recorder.is_busy, True
+        try:
+            with unobserved():
+                yield
+        finally:
+            self._recorder.is_busy = was_busy
+
+    def is_aside(self) -> bool:
+        """The user may call `per_sample_grads` or a check inside the loop."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and not frame.f_code.co_filename.startswith(_OWN_FUNCTIONS):
+            frame = frame.f_back
+        return frame is not None
+
+    def step_begins(self) -> None:
+        self._forget_step()
+        self._recorder.detail = Detail(
+            follows_loss=True,
+            weighs_terms=True,
+            checks_weights=self._is_measured,
+            # Ranks that split the model by hand would look like copies that have drifted apart.
+            compares_ranks=self._is_measured and self._weights.is_replicated,
+        )
+
+    # The forward pass.
+
+    def module_called(self, module: nn.Module, arguments: Any) -> None:
+        with unobserved():
+            self._weights.note_call(module)
+        if not torch.is_grad_enabled():
+            return
+        with unobserved():
+            first = next((t for t in tensors_in(arguments) if t.ndim and not t.is_nested), None)
+            inputs = None
+            if first is not None and len(self._calls) < _CALLS_WITH_INPUTS:
+                inputs = Inputs.of(arguments, next(module.parameters()).device)
+        shape = () if first is None else tuple(first.shape)
+        self._calls.append(Call(unwrapped(module), shape, inputs))
+        del self._calls[:-_MOST_CALLS]
+
+    def module_returned(self, result: Any) -> None:
+        if self._calls:  # A trainer that is a module has run the backward pass itself.
+            with unobserved():
+                self._calls[-1].returned(result)
+
+    def _see(self, op: Op, proceed: Proceed) -> Any:
+        """A hook for the ops outside of modules, backward passes and optimizers."""
+        if self._recorder.is_busy or running_node() is not None:
+            return proceed(op)
+        self._guard.hook(self._before_op)(op)
+        result = proceed(op)
+        if self._calls and not op.is_view:
+            self._guard.hook(self._calls[-1].see)(op, result)
+        return result
+
+    def _before_op(self, op: Op) -> None:
+        if self._batches and not self._unclipped and self._recorder.flow.would_clip(op):
+            with self._aside():
+                self._unclipped = local_norms(self._weights.named.values())
+
+    # The backward pass.
+
+    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
+        self._running = None
+        detail = self._recorder.detail
+        detail.shares = accumulates and self._is_measured and not self._weights.is_sharded
+        if detail.shares:
+            with unobserved():
+                detail.shares = sum(len(terms_of(edge)) for edge in edges_of(roots)) > 1
+
+    def graph_found(self, roots: Sequence[Any], hooks: ExitStack, is_inner: bool) -> None:
+        with unobserved():
+            if not is_inner:
+                self._running = self._micro_batch(roots, hooks)
+                self._unpacked.start()
+                hooks.callback(self._unpacked.stop)
+            if self._running is not None:
+                self._running.tapped.attach(roots, hooks, is_inner)
+
+    def _micro_batch(self, roots: Sequence[Any], hooks: ExitStack) -> MicroBatch:
+        nodes = nodes_under(node for node, _ in edges_of(roots))
+        numbers = [sequence_number(node) for node in nodes]
+        calls = [call for call in self._calls if call.is_in(numbers)]
+        earlier = (call for batch in self._batches.values() for call in batch.calls)
+        is_second_pass = not calls and any(call.is_in(numbers) for call in earlier)
+        self._calls = [call for call in self._calls if call not in calls]
+        for call in calls:
+            call.watch_backward(nodes, hooks, self._guard)
+        self._weights.begin_pass()
+        tapped = TappedPass(self._context, calls[0].shape if calls else (), self._is_measured)
+        if is_second_pass:
+            tapped.leave_out("several backward passes go through one forward pass")
+        if len({id(call.module) for call in calls}) < len(calls):
+            tapped.leave_out("one backward pass goes through several calls of the same module")
+        self._unclipped = {}
+        return MicroBatch(calls, tapped)
+
+    def backward_ended(self, number: int) -> None:
+        batch, self._running = self._running, None
+        if batch is None:
+            return
+        with unobserved():
+            squares = batch.tapped.finish()
+            batch.measured = batch.tapped.left_out
+            if squares is not None:
+                weights = [[own.tolist() for own in term] for term in batch.tapped.entry_weights]
+                batch.measured = figures.Measured(squares.tolist(), weights)
+            self._batches[number] = batch
+            self._batches.pop(number - _MOST_PASSES, None)
+            # A second pass would recompute checkpoints, with their running statistics.
+            self._recorder.detail.shares &= not (
+                self._unpacked.were_used or batch.tapped.has_weight_hooks
+            )
+            self._random = RandomState() if self._recorder.detail.shares else None
+
+    def pulled_back(self) -> None:
+        if self._random is not None:  # A hook or a hand-written backward may draw numbers.
+            with unobserved():
+                self._random.restore()
+
+    # The update.
+
+    def gradients_handed(
+        self, weights: Mapping[str, Tensor], optimizer: Optimizer | None, scale: float, call: int
+    ) -> None:
+        key = None if optimizer is None else self._recorder.updates.number_of(optimizer)
+        if (
+            call
+            or key in self._squares
+            or not self._weights.is_watched(optimizer, [*weights.values()])
+        ):
+            return
+        if optimizer is None:  # They are updated one by one, and this is the first.
+            weights = dict(self._recorder.leaves.living())
+        with self._aside():
+            own = squares_before_clipping(weights, self._unclipped, self._recorder.flow, scale)
+        ranks = self._exchange.gather("norms", own)
+        names = dict.fromkeys(name for rank in ranks for name in rank)
+        squares = {name: sum(rank.get(name, 0.0) for rank in ranks) / len(ranks) for name in names}
+        total = self._squares[key] = sum(squares.values())
+        if not self._weights.is_sharded and not math.isclose(
+            sum(ranks[0].values()), total, rel_tol=1e-3
+        ):
+            self._unusual = "the ranks have different gradients"
+        if math.isfinite(total):
+            self._skipped = 0
+            if spike := self._histories[key].add(math.sqrt(total)):
+                self._report_spike(squares, spike)
+            return
+        self._unusual = "the gradient is not finite"
+        self._skipped = self._skipped + 1 if self._recorder.updates.is_skipping else 0
+        if self._skipped in (0, _MOST_SKIPPED) and not self._has_had_nonfinite:
+            self._has_had_nonfinite = True
+            self._report_nonfinite(squares, may_repeat=optimizer is not None)
+
+    def _report_spike(self, squares: Mapping[str, float], spike: Spike) -> None:
+        self._unusual = "the step is a spike"
+        batches = list(self._batches.values())
+        with self._aside():
+            ranks = self._exchange.gather("spike", suspects.of_spike(batches))
+            report = incidents.spike_report(self._step, squares, spike, ranks)
+            self._output.incident(self._step, report, self._weights.modules, batches)
+
+    def _report_nonfinite(self, squares: Mapping[str, float], may_repeat: bool) -> None:
+        batches = list(self._batches.values())
+        with self._aside():
+            own = suspects.of_nonfinite(batches, self._weights.name_of, may_repeat)
+            ranks = self._exchange.gather("nonfinite", own)
+            report = incidents.nonfinite_report(self._step, squares, ranks, self._skipped)
+            self._output.incident(self._step, report, self._weights.modules, batches)
+
+    def step_ended(self, is_void: bool) -> bool:
+        events = self._recorder.events[:]
+        self._recorder.events.clear()
+        passes = {number: batch.measured for number, batch in self._batches.items()}
+        ranks = self._exchange.gather("step", (events, passes))
+        self._window.add(self._step, [events for events, _ in ranks])
+        with self._aside():
+            if self._squares:
+                own = [figures.RankStep(self._of_watched(events), rest) for events, rest in ranks]
+                self._output.step(self._record(own, is_void))
+            if self._window.is_due:
+                self._apply_rules()
+        return True
+
+    def _of_watched(self, events: Sequence[Event]) -> list[Event]:
+        """Without other optimizers' updates. One that was skipped still tells of the loss."""
+        kept = []
+        for event in events:
+            if not isinstance(event, Update):
+                kept.append(event)
+            elif event.optimizer in self._squares or None in self._squares:
+                kept.append(replace(event, is_skipped=False))
+        return kept
+
+    def _record(self, ranks: Sequence[figures.RankStep], is_skipped: bool) -> Step:
+        record = Step(self._step, None, math.sqrt(sum(self._squares.values())), is_skipped)
+        if self._exchange.alone_because:
+            record = replace(record, left_out={"other ranks": self._exchange.alone_because})
+        record = figures.with_loss(record, ranks)
+        if not self._is_measured:
+            return record
+        if not math.isfinite(record.grad_norm):
+            reason = "the gradient is not finite"
+            return replace(record, left_out={**record.left_out, "sample_norms": reason})
+        record = figures.with_terms(record, ranks)
+        return figures.with_samples(record, ranks, self._unusual or self._noise)
+
+    def _apply_rules(self) -> None:
+        window = self._window
+        for check, finding in window.new_findings(self._recorder.updates.describe_optimizers()):
+            if finding.is_warning:
+                self._output.warning(window.last, worded(finding))
+            else:
+                report = incidents.rule_report(check, finding, window.first, window.last)
+                self._output.incident(window.last, report)

@@ -1,0 +1,74 @@
+"""Which weights a watch is about, and what it calls them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from funcgrad.auditing.inside.model import named_tensors, unwrapped
+from funcgrad.pytorch.dtensor import is_dtensor
+from funcgrad.record.updates import held_by
+
+
+class Weights:
+    def __init__(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
+        """Without a model, they are those of the modules that the script calls."""
+        self.named: dict[str, Tensor] = {}
+        self.modules: dict[str, nn.Module] = {}
+        """The outermost ones, by the prefix of their weights' names."""
+        self.is_sharded = self.is_replicated = False
+        self.optimizers, self._is_given = optimizers, model is not None
+        self._names: dict[int, str] = {}
+        self._called: WeakSet[nn.Module] = WeakSet()
+        self._kinds: Counter[str] = Counter()
+        self._trained: set[int] = set()
+        if model is not None:
+            self.modules[""] = unwrapped(model)
+            self.refresh()
+
+    def note_call(self, module: nn.Module) -> None:
+        """Before its first forward pass, in which FSDP puts other tensors in the weights' place."""
+        if module in self._called:
+            return
+        self._called.add(module)
+        self.is_replicated |= any(isinstance(m, DistributedDataParallel) for m in module.modules())
+        module = unwrapped(module)
+        if not self._is_given and any(id(p) not in self._names for p in module.parameters()):
+            kind = type(module).__name__
+            self._kinds[kind] += 1
+            label = kind if self._kinds[kind] == 1 else f"{kind}_{self._kinds[kind]}"
+            self.modules[f"{label}." if self.modules else ""] = module
+        self.refresh()
+
+    def refresh(self) -> None:
+        for prefix, module in self.modules.items():
+            for name, _, tensor in named_tensors(module):
+                known = self.named.get(prefix + name)
+                is_new = isinstance(tensor, nn.Parameter) and id(tensor) not in self._names
+                if is_new and not is_dtensor(known):
+                    self._names.pop(id(known), None)
+                    self.named[prefix + name], self._names[id(tensor)] = tensor, prefix + name
+                    self.is_sharded |= is_dtensor(tensor)
+
+    def begin_pass(self) -> None:
+        self._trained = {id(weight) for own in self.optimizers for weight in held_by(own)}
+        if self._trained.isdisjoint(self._names):  # There are none, or they hold master weights.
+            self._trained = set(self._names)
+
+    def is_trained(self, leaf: Tensor) -> bool:
+        """The leaves of FSDP's graphs are gathered copies."""
+        return id(leaf) in self._trained or (self.is_sharded and isinstance(leaf, nn.Parameter))
+
+    def is_watched(self, optimizer: Optimizer | None, weights: Sequence[Tensor]) -> bool:
+        if optimizer is not None and self.optimizers:
+            given = {id(weight) for own in self.optimizers for weight in held_by(own)}
+            return not given.isdisjoint(map(id, weights))
+        return True
+
+    def name_of(self, leaf: Tensor) -> str:
+        return self._names.get(id(leaf), f"a weight of shape {tuple(leaf.shape)}")

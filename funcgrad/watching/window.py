@@ -1,0 +1,50 @@
+"""Applies the audit's rules to the last few steps of a long run, and tells of each finding once."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from funcgrad.rules.checks import RULES
+from funcgrad.rules.recording import Recording
+from funcgrad.runs.events import Event
+from funcgrad.runs.finding import Finding
+
+_JUDGED = 6
+"""Some rules ask what most steps do, since an epoch's last step may be short."""
+_INHERITED = 2
+"""Earlier steps, whose passes may still be in the gradient."""
+_FIRST = 3
+
+
+class Window:
+    def __init__(self) -> None:
+        self.first = self.last = self._judged = 0
+        self._steps: deque[Sequence[Sequence[Event]]] = deque(maxlen=_JUDGED + _INHERITED)
+        self._told: set[object] = set()
+
+    def add(self, step: int, ranks: Sequence[Sequence[Event]]) -> None:
+        if self._steps and len(self._steps[-1]) != len(ranks):
+            self._steps.clear()
+        self._steps.append(ranks)
+        self.first, self.last = step + 1 - min(len(self._steps), _JUDGED), step
+
+    @property
+    def is_due(self) -> bool:
+        return self.last == _FIRST or self.last >= self._judged + _JUDGED
+
+    def new_findings(self, optimizers: Sequence[Event]) -> Iterator[tuple[str, Finding]]:
+        """Each with the name of its check. `optimizers` tell which weights any optimizer holds."""
+        if self._judged == self.last:
+            return
+        self._judged = self.last
+        ranks = [
+            Recording([*(event for step in steps for event in step), *optimizers], self.first)
+            for steps in zip(*self._steps, strict=True)
+        ]
+        for check, rule in RULES.items():
+            for finding in rule(ranks).findings:
+                key = finding.code, finding.where, finding.claims[0], finding.is_warning
+                if key not in self._told:
+                    self._told.add(key)
+                    yield check, finding
