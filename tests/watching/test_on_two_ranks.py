@@ -21,7 +21,7 @@ from tests.processes import run_ranks
 def made(dropout):
     torch.manual_seed(0)
     layers = [nn.Linear(6, 8), nn.LayerNorm(8), nn.Dropout(dropout), nn.Linear(8, 2)]
-    return nn.Sequential(*layers), torch.randn(9, 16, 6), torch.randn(9, 16, 2)
+    return nn.Sequential(*layers), torch.randn(9, 16, 6), torch.randn(9, 16, 2) + 1
 
 
 def loss_fn(model, batch):
