@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 
@@ -19,6 +20,8 @@ class Detail:
     """Otherwise it sees no op from a module's call until the end of the next backward pass."""
     follows_loss: bool = False
     """Whether it does see those that come after a module has returned, for their lines."""
+    takes_norms: bool = True
+    """Whether an update has its `grad_norm`."""
     weighs_terms: bool = False
     compares_ranks: bool = False
     """Sketches of inputs, gradients and weights, where there are other ranks."""
@@ -50,7 +53,9 @@ class Listener:
 
     def backward_reenters(self) -> None: ...
 
-    def graph_found(self, roots: Sequence[Any], hooks: ExitStack, is_inner: bool) -> None:
+    def graph_found(
+        self, roots: Sequence[Any], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
+    ) -> None:
         """A pass is about to write `.grad`, and `hooks` are removed when it ends.
 
         An inner graph is that of a reentrant checkpoint.

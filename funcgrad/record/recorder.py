@@ -186,7 +186,7 @@ class Recorder:
             found = [(n, leaf) for n, leaf in accumulators_in(nodes) if self._is_weight(leaf)]
             self._watch_leaves(self._running, found if accumulates else [])
             if accumulates:
-                self.listener.graph_found(roots, self._running.hooks, is_inner=True)
+                self.listener.graph_found(roots, nodes, self._running.hooks, is_inner=True)
             return run()
         self.updates.settle()
         self.listener.backward_begins(roots, accumulates)
@@ -210,7 +210,7 @@ class Recorder:
                     own.weigh_terms(running.hooks, self.guard)
                 self._watch_leaves(running, found, accumulates)
                 if accumulates:
-                    self.listener.graph_found(roots, running.hooks, is_inner=False)
+                    self.listener.graph_found(roots, own.nodes, running.hooks, is_inner=False)
                 result = run(keep_graph=pulls_back)
         finally:
             self._running, self.flow.in_backward = None, False

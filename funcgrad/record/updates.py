@@ -6,6 +6,7 @@ holds some backward pass. It ends when the next module call or backward pass beg
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -185,7 +186,8 @@ class Updates:
         for name, grad in grads.items():
             contents = self._flow.contents(grad)
             begun.contents[name] = contents and self._flow.rescaled(contents, 1 / scale, grad, 1.0)
-        begun.norms.append(norm_of(grads.values()) / scale)
+        if self._recorder.detail.takes_norms:
+            begun.norms.append(norm_of(grads.values()) / scale)
         if self._recorder.detail.compares_ranks and has_other_ranks():
             begun.replicas |= {name: replica_before(w, scale) for name, w in weights.items()}
 
@@ -283,7 +285,7 @@ class Updates:
                 received=tuple(received),
                 without_gradient=tuple(idle),
                 strangers={k: tuple(w.shape) for k, w in idle.items() if not in_model(w)},
-                grad_norm=sum(norm * norm for norm in begun.norms) ** 0.5,
+                grad_norm=math.hypot(*begun.norms) if begun.norms else None,
                 communicates=self._recorder.communicates,
                 unit=self._recorder.unit,
                 replicas=begun.replicas,

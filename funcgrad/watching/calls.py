@@ -6,7 +6,7 @@ All of it is dropped when the step ends. Nothing here waits for a device.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,6 +75,10 @@ class Call:
         self.last_node = next_sequence_number()
         self._note(MODEL, self.where, [t for t in tensors_in(result) if t.requires_grad])
 
+    def forget_tensors(self) -> None:
+        self.inputs = None
+        self.targets.clear()
+
     def is_in(self, numbers: Sequence[int]) -> bool:
         """Whether it has made any of these nodes."""
         return any(self.first_node <= number < (self.last_node or 0) for number in numbers)
@@ -85,14 +89,17 @@ class Call:
             return
         where = self._lines.setdefault(next_sequence_number() - 1, here())
         self._note(op.name, where, tensors_of(result)[:1])
-        for tensor in inputs if self.shape and self.shape[0] else ():
+        for tensor in inputs if self.inputs and self.shape and self.shape[0] else ():
             has_rows = tensor.ndim and len(tensor) % self.shape[0] == 0
             if has_rows and not tensor.requires_grad and len(self.targets) < _MOST_TARGETS:
                 self.targets[id(tensor)] = tensor
 
-    def watch_backward(self, nodes: Sequence[Node], hooks: ExitStack, guard: Guard) -> None:
-        for node in nodes:
-            if sequence_number(node) in self._lines:
+    def watch_backward(
+        self, nodes: Iterable[tuple[Node, int]], hooks: ExitStack, guard: Guard
+    ) -> None:
+        """Each node comes with its sequence number."""
+        for node, number in nodes:
+            if number in self._lines:
                 hooks.enter_context(node.register_hook(guard.hook(self._backward_hook(node))))
 
     def _backward_hook(self, node: Node) -> Callable[[Grads, Grads], None]:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad.gradients.rows.dense import at_least_single
+from funcgrad.gradients.rows.dense import SMALL, at_least_single
 from funcgrad.pytorch.dtensor import is_dtensor, local_tensor
 from funcgrad.record.gradient_flow import GradientFlow
+from funcgrad.record.memory_map import storage_of
 from funcgrad.runs.measure import distance
 
 _HISTORY, _FEWEST = 200, 5
@@ -24,7 +25,7 @@ def local_norms(weights: Iterable[Tensor]) -> dict[int, float]:
     """By each weight's id, of this rank's part of its gradient."""
     grads = {id(w): local_tensor(w.grad) for w in weights if w.grad is not None}
     grads = {key: g.coalesce().values() if g.is_sparse else g for key, g in grads.items()}
-    norms = [torch.linalg.vector_norm(g, dtype=at_least_single(g.dtype)) for g in grads.values()]
+    norms = list(map(_norm, grads.values()))
     if not norms:
         return {}
     values = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
@@ -35,22 +36,45 @@ def local_norms(weights: Iterable[Tensor]) -> dict[int, float]:
     }
 
 
-def squares_before_clipping(
-    weights: Mapping[str, Tensor], unclipped: Mapping[int, float], flow: GradientFlow, scale: float
-) -> dict[str, float]:
-    """By name. Their mean over the ranks is the squared norm of the whole gradient."""
-    now, squares = local_norms(weights.values()), {}
-    for name, weight in weights.items():
-        if weight.grad is None:
-            continue
-        norm = now[id(weight)]
-        if id(weight) in unclipped:
-            # The factor also holds if the gradient was rescaled after it was clipped.
-            factor = flow.clipped_by(weight.grad)
-            norm = norm / factor if factor and math.isfinite(norm) else unclipped[id(weight)]
-        norm /= scale
-        squares[name] = _shards(weight.grad) * norm * norm
-    return squares
+def _norm(grad: Tensor) -> Tensor:
+    dtype = at_least_single(grad.dtype)
+    if grad.numel() > SMALL and grad.dtype == dtype and grad.is_contiguous():
+        flat = grad.view(-1)
+        return torch.vdot(flat, flat).real.sqrt()  # BLAS reads it faster.
+    norm: Tensor = torch.linalg.vector_norm(grad, dtype=dtype)
+    return norm
+
+
+class BeforeClipping:
+    """The gradients' norms at the first op that clips any of them."""
+
+    def __init__(self) -> None:
+        self.norms: dict[int, float] = {}
+        self._clipped: set[int] = set()
+
+    def note(self, clipped: Iterable[Tensor], weights: Iterable[Tensor]) -> None:
+        self.norms = self.norms or local_norms(weights)
+        self._clipped.update(id(storage_of(grad)) for grad in clipped)
+
+    def squares(
+        self, weights: Mapping[str, Tensor], flow: GradientFlow, scale: float
+    ) -> dict[str, float]:
+        """By name. Their mean over the ranks is the squared norm of the whole gradient."""
+        now, squares = local_norms(weights.values()), {}
+        for name, weight in weights.items():
+            if weight.grad is None:
+                continue
+            norm = now[id(weight)]
+            if self._clipped and id(storage_of(weight.grad)) in self._clipped:
+                # The factor also holds if the gradient was rescaled after it was clipped.
+                factor = flow.clipped_by(weight.grad)
+                if factor and math.isfinite(norm):
+                    norm /= factor
+                else:
+                    norm = self.norms.get(id(weight), norm)
+            norm /= scale
+            squares[name] = _shards(weight.grad) * norm * norm
+        return squares
 
 
 def _shards(grad: Tensor) -> int:

@@ -15,7 +15,7 @@ from funcgrad.report.tables import Table, printable
 from funcgrad.watching.records import Step, Watching
 
 Curve = list[tuple[int, float]]
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 460, 200, 62, 445, 10, 175
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 460, 200, 72, 445, 10, 175
 _MOST_POINTS = 400
 _COLOURS = ("#1f6fb2", "#d9730d", "#2e8b57", "#8a4fbf", "#6b6b6b", "#b8860b", "#c2185b", "#008b8b")
 _PAGE = """<!DOCTYPE html>
@@ -30,6 +30,7 @@ body {{ font: 15px/1.5 sans-serif; max-width: 64em; margin: 2em auto; padding: 0
 @media (min-width: 50em) {{ .curves {{ grid-template-columns: 1fr 1fr }} }}
 figure {{ margin: 0; overflow-wrap: anywhere }}
 svg {{ width: 100%; font-size: 12px; fill: #555 }}
+figure span {{ display: inline-block }}
 section {{ border-top: 1px solid #8884 }}
 </style>
 </head>

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,18 +31,30 @@ from funcgrad.record.guard import Guard
 from funcgrad.record.loss_terms import chain_of, kind_of, op_of, terms_of
 from funcgrad.record.passes import edges_of
 from funcgrad.watching.separation import PASSES_ON, REENTERS, Grads, Separation
-from funcgrad.watching.taps import Graph, Layout, LeftOut, Tap, read_graph
+from funcgrad.watching.taps import Graph, Layout, LeftOut, Tap, input_of, read_graph
 
-_MOST_GRAPHS = 64
+_MOST_GRAPHS = 512
 
 
 class RowSizes(NamedTuple):
     """The norm of each row along the first dimension, in one layer. They stay on the device."""
 
-    weight: Tensor
+    weight: str
     input: Tensor
     grad: Tensor
     layout: Layout
+
+
+@dataclass
+class Plan:
+    """What is known of a kind of graph. Its nodes are known by their place in the list of all."""
+
+    products: list[tuple[int, str, str]] = field(default_factory=list)
+    """The place, kind and weight of each linear layer and convolution."""
+    time_first: dict[int, bool] = field(default_factory=dict)
+    is_known: bool = False
+    """Whether a `Separation` has settled if the samples mix."""
+    refusal: str = ""
 
 
 @dataclass
@@ -51,8 +64,8 @@ class Context:
     guard: Guard
     is_weight: Callable[[Tensor], bool]
     name_of: Callable[[Tensor], str]
-    known: dict[int, dict[int, bool] | str] = field(default_factory=dict)
-    """By kind of graph: which taps have time first, or why the samples cannot be told apart."""
+    plans: dict[int, Plan] = field(default_factory=dict)
+    """By kind of graph."""
 
 
 class TappedPass:
@@ -66,9 +79,9 @@ class TappedPass:
         """For each term of the loss, and each level of it: the weight of each sample's entries."""
         self._context, self._wants_norms = context, wants_norms
         self._kind = hash((self.n, *(min(size, 2) for size in shape)))
-        self._time_first: dict[int, bool] = {}
+        self._is_measured = wants_norms
+        self._plans: list[Plan] = []
         self._separation: Separation | None = None
-        self._taps = 0
         self._waiting: Counter[int] = Counter()
         self._builders: dict[int, RowBuilder] = {}
         self._finished: set[int] = set()
@@ -79,61 +92,92 @@ class TappedPass:
         self._wants_norms = False
         self._builders.clear()
 
-    def attach(self, roots: Sequence[Any], hooks: ExitStack, is_inner: bool) -> None:
-        edges = edges_of(roots)
-        graph = read_graph([node for node, _ in edges], self._context.is_weight)
-        leaves = [use.leaf for tap in graph.taps.values() for use in tap.uses]
-        self.has_weight_hooks |= any(
-            map(gradient_hooks, [*leaves, *(w for w, _ in graph.untapped)])
-        )
+    def attach(
+        self, roots: Sequence[Any], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
+    ) -> None:
         if not self.n:
             self.leave_out("no module was called on a batch, so the samples are not known")
-            return
+        # The graphs of reentrant checkpoints come in the same order in each pass.
+        self._kind = hash((self._kind, *[node.name() for node in nodes]))
+        plan, graph = self._context.plans.get(self._kind), None
+        if plan is None or self._is_measured:
+            graph = read_graph([node for node, _ in edges_of(roots)], self._context.is_weight)
+            plan = plan or self._new_plan(graph, nodes)
+            self._check(graph, plan)
+        self._plans.append(plan)
+        is_unsettled = self._wants_norms and not plan.is_known and self.n > 1
+        if is_unsettled and not is_inner:
+            self._separation = Separation(self.n)
+        elif is_unsettled and self._separation is None:
+            self._plans[0].is_known = False
+            self.leave_out("a reentrant checkpoint has taken a new path in this step")
+        if graph is not None and self._wants_norms:
+            self._attach_taps(graph, plan, nodes, hooks)
+            starts = set() if is_inner else self._attach_terms(roots, hooks)
+            if self._separation is not None:
+                self._attach_separation(graph, starts, hooks)
+            if self._separation is not None and is_inner:
+                self._attach_borders(graph, roots, hooks)
+        for place, kind, name in plan.products if self.n else ():
+            note = partial(self._note_sizes, nodes[place], kind, name, plan, place)
+            hooks.enter_context(nodes[place].register_hook(self._context.guard.hook(note)))
+
+    def _new_plan(self, graph: Graph, nodes: Sequence[Node]) -> Plan:
+        plan, plans = Plan(), self._context.plans
+        for place, node in enumerate(nodes):
+            tap = graph.taps.get(node)
+            if tap is not None and tap.is_product:
+                weight = max((use.leaf for use in tap.uses), key=lambda leaf: leaf.ndim)
+                plan.products.append((place, tap.kind, self._context.name_of(weight)))
+        plans[self._kind] = plan
+        if len(plans) > _MOST_GRAPHS:
+            del plans[next(iter(plans))]
+        return plan
+
+    def _check(self, graph: Graph, plan: Plan) -> None:
+        leaves = [use.leaf for tap in graph.taps.values() for use in tap.uses]
+        leaves += [leaf for leaf, _ in graph.untapped]
+        self.has_weight_hooks |= any(map(gradient_hooks, leaves))
         if any(map(is_dtensor, leaves)):
             self.leave_out("the layers are split over ranks, as with tensor parallelism")
-            return
-        if not is_inner:
-            self._recall(graph)
-        if self._wants_norms and (obstacle := self._obstacle(graph)):
-            self.leave_out(obstacle)
-        self._waiting.update(map(id, leaves))
+        if self._wants_norms and (reason := self._obstacle(graph) or plan.refusal):
+            self.leave_out(reason)
 
-        def hook(node: Node, function: Callable[..., None], *given: Any) -> None:
-            hooks.enter_context(node.register_hook(self._guarded(function, *given)))
+    def _attach_taps(
+        self, graph: Graph, plan: Plan, nodes: Sequence[Node], hooks: ExitStack
+    ) -> None:
+        for place, node in enumerate(nodes):
+            if node in graph.taps:
+                tap = graph.taps[node]
+                self._waiting.update(id(use.leaf) for use in tap.uses)
+                hooks.enter_context(node.register_hook(self._guarded(self._tap, tap, plan, place)))
 
-        for tap in graph.taps.values():
-            self._taps += 1
-            if self._wants_norms or tap.is_product:
-                hook(tap.node, self._tap, tap, self._taps)
-        if not self._wants_norms:
-            return
+    def _attach_terms(self, roots: Sequence[Any], hooks: ExitStack) -> set[Node]:
+        """Returns the nodes that send the gradient to the terms' entries."""
         starts = set()
-        for term in (term for edge in edges if not is_inner for term in terms_of(edge)):
+        for term in (term for edge in edges_of(roots) for term in terms_of(edge)):
             self.entry_weights.append([])
             is_reduction = kind_of(term.node) in ("Mean", "Sum")
             levels = list(chain_of(term.node)) if is_reduction else [term.node]
             starts.add(levels[-1])
             for node in levels:
-                hook(node, self._weigh, self.entry_weights[-1])
-        if self._separation is not None:
-            for node in graph.nodes:
-                hook(node, self._follow, node, node in starts)
-        if self._separation is not None and is_inner:
-            for node, index in edges:
-                begin = self._guarded(self._begin_inner, node, index)
-                hooks.enter_context(node.register_prehook(begin))
-            for node in graph.inputs:
-                hooks.enter_context(node.register_prehook(self._guarded(self._end_inner, node)))
+                weigh = self._guarded(self._weigh, self.entry_weights[-1])
+                hooks.enter_context(node.register_hook(weigh))
+        return starts
 
-    def _recall(self, graph: Graph) -> None:
-        self._kind = hash((self._kind, *(node.name() for node in graph.nodes)))
-        known = self._context.known.get(self._kind)
-        if isinstance(known, dict):
-            self._time_first = known
-        elif self._wants_norms and known is not None:
-            self.leave_out(known)
-        elif self._wants_norms and self.n > 1:
-            self._separation = Separation(self.n)
+    def _attach_separation(self, graph: Graph, starts: set[Node], hooks: ExitStack) -> None:
+        for node in graph.nodes:
+            hooks.enter_context(
+                node.register_hook(self._guarded(self._follow, node, node in starts))
+            )
+
+    def _attach_borders(self, graph: Graph, roots: Sequence[Any], hooks: ExitStack) -> None:
+        for node, index in edges_of(roots):
+            hooks.enter_context(
+                node.register_prehook(self._guarded(self._begin_inner, node, index))
+            )
+        for node in graph.inputs:
+            hooks.enter_context(node.register_prehook(self._guarded(self._end_inner, node)))
 
     def _obstacle(self, graph: Graph) -> str:
         for node in graph.nodes:
@@ -158,12 +202,11 @@ class TappedPass:
 
         return self._context.guard.hook(measure)
 
-    def _remember(self, outcome: dict[int, bool] | str) -> None:
-        known = self._context.known
+    def _remember(self, refusal: str = "") -> None:
         if self._separation is not None and self._separation.is_conclusive:
-            known[self._kind] = outcome
-            if len(known) > _MOST_GRAPHS:
-                del known[next(iter(known))]
+            self._plans[0].refusal = refusal
+            for plan in self._plans:
+                plan.is_known = True
         self._separation = None
 
     def _weigh(self, levels: list[Tensor], sent: Grads, _: Grads) -> None:
@@ -188,25 +231,30 @@ class TappedPass:
         if self._separation is not None and self._wants_norms:
             self._separation.end_at(node, received)
 
-    def _tap(self, tap: Tap, number: int, _: Grads, received: Grads) -> None:
+    def _note_sizes(
+        self, node: Node, kind: str, name: str, plan: Plan, place: int, _: Grads, received: Grads
+    ) -> None:
+        grad = received[0]
+        if grad is not None and _is_plain(grad) and len(grad) and len(grad) % self.n == 0:
+            layout = Layout(self.n, plan.time_first.get(place, False))
+            x = input_of(node, kind)
+            if _is_plain(x):
+                self.sizes.append(RowSizes(name, _norms(x), _norms(grad.detach()), layout))
+
+    def _tap(self, tap: Tap, plan: Plan, place: int, _: Grads, received: Grads) -> None:
+        if not self._wants_norms:
+            return
         grad = received[0]
         if grad is None:
             for use in tap.uses:
                 self._count_down(use.leaf)
             return
-        if type(grad) is not Tensor or grad.layout != torch.strided or grad.is_nested:
+        if not _is_plain(grad):
             raise LeftOut("a layer works on nested, sparse or subclassed tensors")
-        try:
-            if self._separation is not None and self._wants_norms:
-                found = self._separation.layout_at(tap.node, grad, tap.features)
-                self._time_first[number] = found.is_time_first
-        finally:
-            layout = Layout(self.n, self._time_first.get(number, False))
-            if tap.is_product and len(grad) and len(grad) % self.n == 0:
-                weight = max((use.leaf for use in tap.uses), key=lambda leaf: leaf.ndim)
-                self.sizes.append(RowSizes(weight, _norms(tap.input()), _norms(grad), layout))
-        if not self._wants_norms:
-            return
+        if self._separation is not None:
+            found = self._separation.layout_at(tap.node, grad, tap.features)
+            plan.time_first[place] = found.is_time_first
+        layout = Layout(self.n, plan.time_first.get(place, False))
         if not layout.fits(grad, tap.features):
             raise LeftOut("a layer's rows are no multiple of the number of samples")
         with without_autocast(grad.device):
@@ -236,7 +284,7 @@ class TappedPass:
             self.leave_out("the backward pass did not run through all of the model's layers")
         if not self._wants_norms:
             return None
-        self._remember(self._time_first)
+        self._remember()
         squares, self._squares = added(self._squares).cpu(), []
         return squares
 
@@ -249,7 +297,7 @@ class TappedPass:
         bounds: list[float] = total.sqrt().tolist()
         return bounds
 
-    def first_nonfinite(self) -> tuple[Tensor, str, list[int]] | None:
+    def first_nonfinite(self) -> tuple[str, str, list[int]] | None:
         """The first layer, forwards and then backwards, with a NaN or an infinity in some rows."""
         inputs = [(own, "input", own.input) for own in reversed(self.sizes)]
         grads = [(own, "output's gradient", own.grad) for own in self.sizes]
@@ -258,6 +306,10 @@ class TappedPass:
                 is_bad = own.layout.split(~norms.isfinite()).any(1)
                 return own.weight, what, is_bad.nonzero().flatten().tolist()
         return None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _norms(tensor: Tensor, order: int = 2) -> Tensor:

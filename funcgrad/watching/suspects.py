@@ -7,8 +7,8 @@ on copies of the weights, with the same inputs and random numbers, as `compare` 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -66,27 +66,26 @@ def of_spike(batches: Sequence[MicroBatch]) -> Suspects:
     return found
 
 
-def of_nonfinite(
-    batches: Sequence[MicroBatch], name_of: Callable[[Tensor], str], may_repeat: bool
-) -> Suspects:
+def of_nonfinite(batches: Sequence[MicroBatch], may_repeat: bool) -> Suspects:
     found = Suspects([batch.tapped.n for batch in batches])
     for number, batch in enumerate(batches):
         rows = _nonfinite_rows(batch)
         first = batch.tapped.first_nonfinite()
         if first is not None:
-            weight, what, in_layer = first
-            found.layer = f"The first layer with one in its {what} is that of {name_of(weight)!r}."
+            name, what, in_layer = first
+            found.layer = f"The first layer with one in its {what} is that of {name!r}."
             is_telling = len(in_layer) < batch.tapped.n or batch.tapped.n == 1
             rows = rows or (in_layer if is_telling else [])
         seen = [(call, *call.first_nonfinite()) for call in batch.calls]
         bad = next((own for own in seen if own[1] or own[2]), None)
         if not (rows or first or bad) and number < len(batches) - 1:
             continue
-        if bad is not None and (bad[2] or bad[1]).op != MODEL:  # type: ignore[union-attr]
+        if bad is not None and all(own.op != MODEL for own in bad[1:] if own is not None):
             found.origin = _in_the_loss(*bad[1:])
         elif may_repeat:
             calls = batch.calls[::-1] if bad is None else [bad[0]]
-            _repeat(calls, found)
+            repeated = _repeat(calls, found)
+            rows = rows or repeated
         else:
             found.notes.append("The op was not located: that needs a torch.optim optimizer.")
         found.places = [Place(number, row) for row in rows]
@@ -118,14 +117,14 @@ def _in_the_loss(nan: Result | None, infinity: Result | None) -> Cause:
     return Cause("nonfinite_op", f"{first.op} at {first.where}", message, _REMEDY)
 
 
-def _repeat(calls: Sequence[Call], found: Suspects) -> None:
-    """Fills in the origin, or a note on why there is none."""
+def _repeat(calls: Sequence[Call], found: Suspects) -> list[int]:
+    """Fills in the origin, or a note on why there is none. Returns its row, if that shows."""
     for call in calls:
         if call.inputs is None:
             continue
         if is_sharded(call.module):
             found.notes.append("The op was not located: a sharded model cannot run on one rank.")
-            return
+            return []
         params = {name: p for name, p in call.module.named_parameters() if p.requires_grad}
         route = partial(_call_again, call.inputs._replace(args=(), kwargs={}))
         source = RouteSource(call.module, params, route, call.inputs[:2])
@@ -134,10 +133,13 @@ def _repeat(calls: Sequence[Call], found: Suspects) -> None:
                 findings = nonfinite_op(Pair((source, source), ("the model", "")), 0)
         except Unavailable as error:
             found.notes.append(f"The op was not located: called again, the model {error}.")
-            return
-        if findings:
-            found.origin = worded(findings[0])
-            return
+            return []
+        for finding in findings:
+            # Its words count within the micro-batch, and the report's count within the step.
+            claims = tuple(claim for claim in finding.claims if claim != "in samples")
+            found.origin = worded(replace(finding, claims=claims))
+            return [finding.facts["sample"]] if "sample" in finding.facts else []
+    return []
 
 
 def _call_again(inputs: Inputs, module: nn.Module, arguments: Any) -> None:

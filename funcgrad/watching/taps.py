@@ -98,10 +98,6 @@ class Tap:
         roles = (_ROLES[self.kind][use.place] for use in self.uses)
         return self.kind in _INPUTS and "weight" in roles
 
-    def input(self) -> Tensor:
-        x: Tensor = saved(self.node, _INPUTS.get(self.kind, "input"))
-        return x.detach()
-
     def rows(self, grad: Tensor, layout: Layout) -> Iterator[tuple[Tensor, Term | Tensor]]:
         """Each weight, with each sample's gradient of it from this node."""
         features = self.features
@@ -125,7 +121,7 @@ class Tap:
         node = self.node
         if self.kind == "Embedding":
             return _lookup(node).weight_rows(layout.split(saved(node, "indices")), split(grad))
-        x = self.input()
+        x = input_of(node, self.kind)
         if self.kind == "NativeLayerNorm":
             mean, inverse_deviation = saved(node, "result1"), saved(node, "result2")
             normalised = (x.to(at_least_single(x.dtype)) - mean).mul_(inverse_deviation)
@@ -160,6 +156,11 @@ class Tap:
         if all(kind_of(node) in (*_CASTS, *_RESHAPES) for node in use.way):
             return rows.reshape(len(rows), *use.leaf.shape)
         return torch.stack([_pulled_back(row.reshape(use.shape), use.way) for row in rows])
+
+
+def input_of(node: Node, kind: str) -> Tensor:
+    x: Tensor = saved(node, _INPUTS.get(kind, "input"))
+    return x.detach()
 
 
 def _summed(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -48,8 +48,11 @@ def watch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but it must be a torch.nn.Module.")
-    several = isinstance(optimizer, list | tuple)
-    optimizers = list(optimizer) if several else [optimizer] * (optimizer is not None)  # type: ignore[arg-type]
+    optimizers: list[Optimizer] = []
+    if isinstance(optimizer, Sequence):
+        optimizers += optimizer
+    elif optimizer is not None:
+        optimizers.append(optimizer)
     for own in optimizers:
         if not hasattr(own, "param_groups"):
             raise TypeError(

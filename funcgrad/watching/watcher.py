@@ -13,11 +13,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import chain
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 import funcgrad
@@ -26,7 +28,6 @@ from funcgrad.checks.examine import worded
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.autograd import running_node, sequence_number
 from funcgrad.pytorch.dispatch import Op, Proceed
-from funcgrad.pytorch.graph import nodes_under
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.saved import Unpacked
 from funcgrad.record.guard import Guard
@@ -40,7 +41,7 @@ from funcgrad.state.randomness import RandomState
 from funcgrad.watching import figures, incidents, suspects
 from funcgrad.watching.calls import Call, Inputs
 from funcgrad.watching.exchange import Exchange
-from funcgrad.watching.norms import History, Spike, local_norms, squares_before_clipping
+from funcgrad.watching.norms import BeforeClipping, History, Spike
 from funcgrad.watching.output import Output
 from funcgrad.watching.passes import Context, TappedPass
 from funcgrad.watching.records import Step
@@ -77,7 +78,7 @@ class Watcher(Listener):
         self._running: MicroBatch | None = None
         self._random: RandomState | None = None
         self._batches: dict[int, MicroBatch] = {}
-        self._unclipped: dict[int, float] = {}
+        self._unclipped = BeforeClipping()
         self._squares: dict[object, float] = {}
         """Of the step's gradient, by optimizer."""
         self._unusual = ""
@@ -115,8 +116,8 @@ class Watcher(Listener):
         self._output.failed(self._step, error)
 
     def _forget_step(self) -> None:
-        self._calls, self._batches, self._squares, self._unclipped = [], {}, {}, {}
-        self._running, self._unusual = None, ""
+        self._calls, self._batches, self._squares = [], {}, {}
+        self._running, self._unusual, self._unclipped = None, "", BeforeClipping()
 
     @property
     def _step(self) -> int:
@@ -147,6 +148,7 @@ class Watcher(Listener):
         self._recorder.detail = Detail(
             follows_loss=True,
             weighs_terms=True,
+            takes_norms=self._is_measured,  # Only for the rule that `checks_weights` serves.
             checks_weights=self._is_measured,
             # Ranks that split the model by hand would look like copies that have drifted apart.
             compares_ranks=self._is_measured and self._weights.is_replicated,
@@ -159,13 +161,18 @@ class Watcher(Listener):
             self._weights.note_call(module)
         if not torch.is_grad_enabled():
             return
+        self._note_dropped_gradient()
+        module = unwrapped(module)
+        with_inputs = [call for call in self._calls if call.inputs is not None]
+        if len(with_inputs) == _CALLS_WITH_INPUTS and with_inputs[0].module is module:
+            with_inputs.pop(0).forget_tensors()  # As in an evaluation with gradients on.
         with unobserved():
             first = next((t for t in tensors_in(arguments) if t.ndim and not t.is_nested), None)
             inputs = None
-            if first is not None and len(self._calls) < _CALLS_WITH_INPUTS:
+            if first is not None and len(with_inputs) < _CALLS_WITH_INPUTS:
                 inputs = Inputs.of(arguments, next(module.parameters()).device)
         shape = () if first is None else tuple(first.shape)
-        self._calls.append(Call(unwrapped(module), shape, inputs))
+        self._calls.append(Call(module, shape, inputs))
         del self._calls[:-_MOST_CALLS]
 
     def module_returned(self, result: Any) -> None:
@@ -184,9 +191,11 @@ class Watcher(Listener):
         return result
 
     def _before_op(self, op: Op) -> None:
-        if self._batches and not self._unclipped and self._recorder.flow.would_clip(op):
+        if self._batches and self._recorder.flow.would_clip(op):
             with self._aside():
-                self._unclipped = local_norms(self._weights.named.values())
+                leaves = (leaf for _, leaf in self._recorder.leaves.living())
+                weights = chain(self._weights.named.values(), leaves)
+                self._unclipped.note(op.written, weights)
 
     # The backward pass.
 
@@ -198,31 +207,32 @@ class Watcher(Listener):
             with unobserved():
                 detail.shares = sum(len(terms_of(edge)) for edge in edges_of(roots)) > 1
 
-    def graph_found(self, roots: Sequence[Any], hooks: ExitStack, is_inner: bool) -> None:
+    def graph_found(
+        self, roots: Sequence[Any], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
+    ) -> None:
         with unobserved():
             if not is_inner:
-                self._running = self._micro_batch(roots, hooks)
+                self._running = self._micro_batch(nodes, hooks)
                 self._unpacked.start()
                 hooks.callback(self._unpacked.stop)
             if self._running is not None:
-                self._running.tapped.attach(roots, hooks, is_inner)
+                self._running.tapped.attach(roots, nodes, hooks, is_inner)
 
-    def _micro_batch(self, roots: Sequence[Any], hooks: ExitStack) -> MicroBatch:
-        nodes = nodes_under(node for node, _ in edges_of(roots))
+    def _micro_batch(self, nodes: Sequence[Node], hooks: ExitStack) -> MicroBatch:
         numbers = [sequence_number(node) for node in nodes]
         calls = [call for call in self._calls if call.is_in(numbers)]
         earlier = (call for batch in self._batches.values() for call in batch.calls)
         is_second_pass = not calls and any(call.is_in(numbers) for call in earlier)
         self._calls = [call for call in self._calls if call not in calls]
         for call in calls:
-            call.watch_backward(nodes, hooks, self._guard)
+            call.watch_backward(zip(nodes, numbers, strict=True), hooks, self._guard)
         self._weights.begin_pass()
         tapped = TappedPass(self._context, calls[0].shape if calls else (), self._is_measured)
         if is_second_pass:
             tapped.leave_out("several backward passes go through one forward pass")
         if len({id(call.module) for call in calls}) < len(calls):
             tapped.leave_out("one backward pass goes through several calls of the same module")
-        self._unclipped = {}
+        self._unclipped = BeforeClipping()
         return MicroBatch(calls, tapped)
 
     def backward_ended(self, number: int) -> None:
@@ -263,7 +273,7 @@ class Watcher(Listener):
         if optimizer is None:  # They are updated one by one, and this is the first.
             weights = dict(self._recorder.leaves.living())
         with self._aside():
-            own = squares_before_clipping(weights, self._unclipped, self._recorder.flow, scale)
+            own = self._unclipped.squares(weights, self._recorder.flow, scale)
         ranks = self._exchange.gather("norms", own)
         names = dict.fromkeys(name for rank in ranks for name in rank)
         squares = {name: sum(rank.get(name, 0.0) for rank in ranks) / len(ranks) for name in names}
@@ -275,26 +285,45 @@ class Watcher(Listener):
         if math.isfinite(total):
             self._skipped = 0
             if spike := self._histories[key].add(math.sqrt(total)):
-                self._report_spike(squares, spike)
+                self._report_spike(squares, spike, self._batches_in(weights))
             return
         self._unusual = "the gradient is not finite"
         self._skipped = self._skipped + 1 if self._recorder.updates.is_skipping else 0
         if self._skipped in (0, _MOST_SKIPPED) and not self._has_had_nonfinite:
-            self._has_had_nonfinite = True
-            self._report_nonfinite(squares, may_repeat=optimizer is not None)
+            self._report_nonfinite(squares, self._batches_in(weights), optimizer is not None)
 
-    def _report_spike(self, squares: Mapping[str, float], spike: Spike) -> None:
+    def _batches_in(self, weights: Mapping[str, Tensor]) -> list[MicroBatch]:
+        """Without those that were thrown away, or were for another optimizer."""
+        held = (self._recorder.flow.contents(weight.grad) for weight in weights.values())
+        passes = {number for contents in held if contents for number in contents.passes}
+        return [batch for k, batch in self._batches.items() if k in passes or not passes]
+
+    def _note_dropped_gradient(self) -> None:
+        """A script that finds a NaN when it clips may go on to the next batch without an update."""
+        norms, is_scaled = self._unclipped.norms, self._recorder.flow.loss_scale != 1
+        if self._squares or math.isfinite(sum(norms.values())):
+            return
+        # With shards, the other ranks need not have seen it.
+        if not (self._has_had_nonfinite or is_scaled or self._weights.is_sharded):
+            named = {name: norms.get(id(w), 0.0) for name, w in self._weights.named.items()}
+            self._report_nonfinite(named, list(self._batches.values()), may_repeat=True)
+        self._forget_step()
+
+    def _report_spike(
+        self, squares: Mapping[str, float], spike: Spike, batches: list[MicroBatch]
+    ) -> None:
         self._unusual = "the step is a spike"
-        batches = list(self._batches.values())
         with self._aside():
             ranks = self._exchange.gather("spike", suspects.of_spike(batches))
             report = incidents.spike_report(self._step, squares, spike, ranks)
             self._output.incident(self._step, report, self._weights.modules, batches)
 
-    def _report_nonfinite(self, squares: Mapping[str, float], may_repeat: bool) -> None:
-        batches = list(self._batches.values())
+    def _report_nonfinite(
+        self, squares: Mapping[str, float], batches: list[MicroBatch], may_repeat: bool
+    ) -> None:
+        self._has_had_nonfinite = True
         with self._aside():
-            own = suspects.of_nonfinite(batches, self._weights.name_of, may_repeat)
+            own = suspects.of_nonfinite(batches, may_repeat)
             ranks = self._exchange.gather("nonfinite", own)
             report = incidents.nonfinite_report(self._step, squares, ranks, self._skipped)
             self._output.incident(self._step, report, self._weights.modules, batches)
@@ -315,7 +344,7 @@ class Watcher(Listener):
 
     def _of_watched(self, events: Sequence[Event]) -> list[Event]:
         """Without other optimizers' updates. One that was skipped still tells of the loss."""
-        kept = []
+        kept: list[Event] = []
         for event in events:
             if not isinstance(event, Update):
                 kept.append(event)

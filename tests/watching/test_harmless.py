@@ -33,11 +33,20 @@ class Net(nn.Module):
         return self.last(self.middle(x))
 
 
+class Forgiving(torch.optim.AdamW):
+    """It goes on after a NaN, so that any harm from locating that would show in the weights."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.nan_to_num_()
+        super().step()
+
+
 def train(watch, kind="", steps=9, inside=None):
     torch.manual_seed(0)
     random.seed(0)
     model = Net(kind)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = Forgiving(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     if "noise" in kind:
         model.last.weight.register_hook(lambda grad: grad + 0.01 * torch.randn_like(grad))
@@ -53,10 +62,9 @@ def train(watch, kind="", steps=9, inside=None):
                 (loss / 2).backward()
             if inside:
                 inside(model, step)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            for parameter in model.parameters() if "nan" in kind else ():
-                parameter.grad.nan_to_num_() if step != 6 else None
-            optimizer.step()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            if norm.isfinite() or "dropped" not in kind:
+                optimizer.step()
             schedule.step()
             optimizer.zero_grad()
     state = [*model.state_dict().values(), torch.get_rng_state()]
@@ -71,15 +79,26 @@ def watched(model, optimizer):
     return funcgrad.watch(model, optimizer, every=2)
 
 
-KINDS = ["", "autocast", "batch", "batch checkpoint", "reentrant checkpoint", "noise", "batch nan"]
+KINDS = [
+    "",
+    "autocast",
+    "batch",
+    "batch checkpoint",
+    "reentrant checkpoint",
+    "noise",
+    "nan",
+    "dropped nan",
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_bit_for_bit(kind):
     watching, state = train(watched, kind)
     assert state == train(unwatched, kind)[1]
-    assert [step.step for step in watching.steps] == list(range(1, 10))
-    assert len(watching.incidents) == ("nan" in kind)
+    assert [step.step for step in watching.steps] == list(range(1, 9 if "dropped" in kind else 10))
+    summaries = [own.summary for own in watching.incidents]
+    assert len(summaries) == ("nan" in kind)
+    assert all("step 7" in own and "sample 1 (row 1" in own for own in summaries)
 
 
 @pytest.mark.parametrize(

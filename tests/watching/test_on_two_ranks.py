@@ -16,6 +16,7 @@ import funcgrad
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.watching import figures
 from tests.processes import run_ranks
+from tests.watching.test_harmless import Forgiving
 
 
 def made(dropout):
@@ -32,12 +33,14 @@ def train(wrap, is_watched=True, dropout=0.0, plant=None, **options):
     model, inputs, targets = made(dropout)
     if plant is not None:
         targets[7, 13] = plant
+    if dropout:
+        inputs[5, 2] = torch.nan
     if wrap == "fsdp":
         for module in (model[0], model[3], model):
             fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
     elif wrap == "ddp":
         model = DistributedDataParallel(model)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = Forgiving(model.parameters())
     with funcgrad.watch(model, optimizer, **options) if is_watched else nullcontext() as watching:
         for x, y in zip(inputs, targets, strict=True):
             own = list(zip(x.chunk(4), y.chunk(4), strict=True))[2 * dist.get_rank() :][:2]
