@@ -23,8 +23,8 @@ _DELIBERATE: dict[Pattern | None, str] = {
     "flat": "backward is a surrogate",
     "round": "backward of a quantiser",
 }
-_NOTHING_OF_ITS_OWN = ("wrapper", "pytorch")
-"""Such a Function has no formula of the user's, so nothing is missed with it."""
+_NOTHING_OF_ITS_OWN = ("wrapper", "pytorch", "compiled")
+"""Such a Function has no formula of the user's. Compiled code is held against eager code instead."""
 
 
 def check(results: Sequence[FunctionResult]) -> Outcome:

@@ -123,9 +123,10 @@ def _finding(
         "line": term.first.where,
     }
     size = "too large" if count > 1 else "too small"
-    # Where all of the loss is off, the place to mend it is the call of backward.
+    # Where all of the loss is off, the place to mend it is the user's call of backward.
     backward = term.occurrences[0].own.where
-    where, why = backward, f"{size}, {what}"
+    where = term.first.where if backward.script_line else backward
+    why = f"{size}, {what}"
     if is_written and count > 1:
         why = "too large, multiplied"
     elif count > 1 and what != "micro-batches":
