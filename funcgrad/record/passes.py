@@ -22,6 +22,7 @@ from funcgrad.record.guard import Guard
 from funcgrad.record.loss_terms import Edge, as_event, inputs_of, kind_of, terms_of, weigh
 from funcgrad.record.weights import small_sketch
 from funcgrad.runs.events import Event, Sketch, Term, TermGradients
+from funcgrad.state.randomness import RandomState
 
 _log = logging.getLogger("funcgrad")
 _FIRST_SEEN = "funcgrad first seen"
@@ -144,6 +145,7 @@ class Pass:
     def pulled_back(self, couples: bool, unit: float) -> list[Event]:
         """What the extra passes over the kept graph show."""
         events: list[Event] = []
+        random = RandomState()  # A hook or a Function's backward may draw.
         with unobserved():
             if self._joint is not None:
                 with optional("take the gradient apart by term"):
@@ -154,4 +156,5 @@ class Pass:
                     main = max(weighed, key=lambda t: (t.coefficient, t.levels[0].count))
                     found = pullbacks.coupling(main, self.nodes, self._forward)
                     events += [found] if found else []
+            random.restore()
         return events

@@ -202,7 +202,9 @@ class Recorder:
         self.flush()
         stale = self.updates.stale_in(own)
         running = _Running(own, ExitStack(), {})
-        pulls_back = accumulates and self._will_pull_back(own, [leaf for _, leaf in found])
+        # With `inputs`, the script may still need the parts of the graph that this pass leaves.
+        is_whole = accumulates and not inputs
+        pulls_back = is_whole and self._will_pull_back(own, [leaf for _, leaf in found])
         try:
             with running.hooks:
                 self._running, self.flow.in_backward = running, True

@@ -40,12 +40,19 @@ def wrong_scale(ranks: Sequence[Recording], terms: Sequence[StepTerm]) -> Iterat
 
 
 def _with_their_lines(terms: Sequence[StepTerm]) -> Iterator[list[StepTerm]]:
-    """Each term alone, and then those of one line together, as the two halves of mixup."""
+    """Each term alone, and then those of one line together, as the two halves of mixup.
+
+    Last come all terms, if they weigh the same, as in `(real + fake) / 2`.
+    """
     lines: dict[str, list[StepTerm]] = {}
     for term in terms:
         yield [term]
         lines.setdefault(term.first.where.line, []).append(term)
-    yield from (own for own in lines.values() if own[1:] and not any(map(_is_mean, own)))
+    groups = list(lines.values())
+    totals = [term.total() for term in terms]
+    if groups[1:] and math.isclose(min(totals), max(totals), rel_tol=tolerance(terms[0])):
+        groups.append(list(terms))
+    yield from (own for own in groups if own[1:] and not any(map(_is_mean, own)))
 
 
 def _totals(term: StepTerm) -> list[float]:

@@ -75,6 +75,12 @@ def per_sequence(model, x, y):
     return ((model(x).square() * mask).sum(1) / mask.sum(1)).mean()
 
 
+def halves(model, x, y):
+    first = F.softplus(model(x)).mean()
+    second = F.softplus(-model(x + 1)).mean()
+    return (first + second) / 2
+
+
 def mixup(model, x, y):
     share, out = float(torch.rand(())), model(x)
     return share * F.cross_entropy(out, y) + (1 - share) * F.cross_entropy(out, y.flip(0))
@@ -87,6 +93,7 @@ def mixup(model, x, y):
         mixup,
         lambda m, x, y: F.cross_entropy(m(x), y, label_smoothing=0.1),
         lambda m, x, y: F.cross_entropy(m(x), F.one_hot(y, 3) * 0.7 + 0.1),
+        halves,
         lambda m, x, y: 0.5 * m(x).square().sum() / len(x),
         lambda m, x, y: 0.25 * m(x).abs().mean() + cross_entropy(m, x, y),
         lambda m, x, y: torch.stack([m(x)[:, i].square().mean() for i in range(3)]).mean(),
@@ -385,6 +392,20 @@ def test_a_trainer_that_runs_the_last_micro_batch_inside_the_optimizer():
 
     assert [term.weight for term in audit(train, 4).losses] == [1]
     assert audit(train, 16).summary == "the gradient is 4 times too small."
+
+
+def test_a_graph_that_two_passes_share_out_is_left_whole():
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters())
+        for x, y in batches():
+            hidden = model[:3](x)
+            cross_entropy(model[3], hidden, y).backward(inputs=list(model[3].parameters()))
+            hidden.square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_clean(audit(train))
 
 
 def test_a_sampler_that_draws_until_it_succeeds():
