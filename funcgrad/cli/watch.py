@@ -15,7 +15,7 @@ from pathlib import Path
 
 from funcgrad.auditing.launch.workspace import PACKAGE, furnish, handling
 from funcgrad.cli.streams import complain
-from funcgrad.watching.startup import VARIABLE
+from funcgrad.watching.startup import HAS_STEPPED, OPTIONS, VARIABLE
 
 _BAD_INPUT = 2
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -44,10 +44,11 @@ def run_watch(arguments: Namespace) -> int:
 def _run(words: list[str], options: str) -> int:
     with tempfile.TemporaryDirectory(prefix="funcgrad-watch-") as name:
         furnish(Path(name))
-        boot = Path(name) / "boot"
+        boot, store = Path(name) / "boot", Path(name) / "store"
+        (store / OPTIONS).write_text(options)
         (boot / "funcgrad").symlink_to(PACKAGE)
         path = os.pathsep.join(filter(None, [str(boot), os.environ.get("PYTHONPATH")]))
-        variables = os.environ | {VARIABLE: options, "PYTHONPATH": path}
+        variables = os.environ | {VARIABLE: str(store), "PYTHONPATH": path}
         process = subprocess.Popen(words, env=variables, close_fds=False)
 
         def pass_on(number: int, _: object) -> None:
@@ -56,4 +57,7 @@ def _run(words: list[str], options: str) -> int:
                 process.send_signal(number)
 
         with handling(pass_on, *(getattr(signal, s) for s in _PASSED_ON if hasattr(signal, s))):
-            return process.wait()
+            status = process.wait()
+        if not (store / HAS_STEPPED).exists():
+            complain("no training step was seen in any Python process that the command started.")
+        return status

@@ -195,6 +195,7 @@ def _divisors(
     order = own.coefficient != 1, -total
     if not is_mean:
         is_meant = math.isclose(own.entry_weight * found.factor, own.coefficient, rel_tol=close)
+        is_meant &= not math.isclose(total, 1, rel_tol=close)  # As in `sum * (1 / samples)`.
         return order, [own.entry_weight / (own.coefficient if is_meant else 1)] * n
     if own.op in ("mean", "sum", "cross_entropy"):
         levels = measured.entry_weights[found.place]

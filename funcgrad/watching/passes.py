@@ -95,8 +95,6 @@ class TappedPass:
     def attach(
         self, roots: Sequence[Any], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
     ) -> None:
-        if not self.n:
-            self.leave_out("no module was called on a batch, so the samples are not known")
         # The graphs of reentrant checkpoints come in the same order in each pass.
         self._kind = hash((self._kind, *[node.name() for node in nodes]))
         plan, graph = self._context.plans.get(self._kind), None
@@ -142,6 +140,8 @@ class TappedPass:
             self.leave_out("the layers are split over ranks, as with tensor parallelism")
         if self._wants_norms and (reason := self._obstacle(graph) or plan.refusal):
             self.leave_out(reason)
+        if not self.n:
+            self.leave_out("no module was called on a batch, so the samples are not known")
 
     def _attach_taps(
         self, graph: Graph, plan: Plan, nodes: Sequence[Node], hooks: ExitStack
@@ -163,6 +163,8 @@ class TappedPass:
             for node in levels:
                 weigh = self._guarded(self._weigh, self.entry_weights[-1])
                 hooks.enter_context(node.register_hook(weigh))
+        if not starts:
+            self.leave_out("backward starts from a tensor, and not from a loss")
         return starts
 
     def _attach_separation(self, graph: Graph, starts: set[Node], hooks: ExitStack) -> None:

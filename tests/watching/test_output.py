@@ -128,6 +128,11 @@ def test_a_killed_run_loses_nothing(tmp_path):
     assert "sample 3" in (tmp_path / "runs/grads/watch.html").read_text()
 
 
+def test_a_command_that_never_trains_is_told_so(capsys):
+    assert main(["watch", "--", sys.executable, "-c", "raise SystemExit(3)"]) == 3
+    assert "no training step was seen" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("words", "message"), [([], "no command"), (["--", "/no/such/python"], "No such file")]
 )

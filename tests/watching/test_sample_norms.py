@@ -103,6 +103,13 @@ def masked_mean(model, batch):
     return (model(batch[0]).square() * mask).sum() / mask.sum()
 
 
+def gradient_penalty(model, batch):
+    x = batch[0].detach().requires_grad_()
+    out = model(x)
+    (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+    return F.cross_entropy(out, batch[1]) + slope.square().mean()
+
+
 LOSSES = {
     "sum": partial(classify, reduction="sum"),
     "smoothed": partial(classify, label_smoothing=0.1),
@@ -112,6 +119,10 @@ LOSSES = {
     "sum over features": lambda model, batch: model(batch[0]).square().sum(1).mean(),
     "sum over all, by samples": lambda model, batch: model(batch[0]).square().sum() / len(batch[0]),
     "masked": masked_mean,
+    "sum, times a share": lambda model, batch: (
+        classify(model, batch, reduction="sum") * (1 / len(batch[0]))
+    ),
+    "gradient penalty": gradient_penalty,
     "two terms": lambda model, batch: (
         F.cross_entropy(out := model(batch[0]), batch[1]) + 0.1 * out.square().mean()
     ),
@@ -126,6 +137,14 @@ def test_free_of_the_steps_divisors(loss, pieces):
 
 def test_free_of_the_loss_scale():
     assert_norms(mlp(), classify, vectors(), scale=1024.0)
+
+
+def test_another_dtype_inside_an_offloaded_graph():
+    def offloaded(model, batch):
+        with torch.autograd.graph.save_on_cpu():
+            return classify(model, (batch[0].double(), batch[1]))
+
+    assert_norms(mlp().double(), offloaded, vectors())
 
 
 def test_autocast():
