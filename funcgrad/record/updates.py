@@ -156,7 +156,7 @@ class Updates:
             return  # No backward pass has run since its last step.
         self._stepped_after[key] = self._recorder.passes
         weights = dict(zip(self._recorder.names.of(held), held, strict=True))
-        with self._measuring():
+        with self.measuring():
             # A fused optimizer gets its gradients still scaled, and is told whether to skip.
             scale = getattr(optimizer, "grad_scale", None)
             scale = 1.0 if scale is None else float(scale)
@@ -202,7 +202,7 @@ class Updates:
 
     def check_copied_back(self) -> None:
         """A forward pass begins."""
-        with self._measuring():
+        with self.measuring():
             for copies, where in self._masters:
                 if names := copies.stale():
                     self._recorder.events.append(NotCopiedBack(names, where))
@@ -214,7 +214,7 @@ class Updates:
         if begun is None:
             return
         event = begun.event
-        with self._measuring():
+        with self.measuring():
             for name, replica in begun.replicas.items():
                 begun.replicas[name] = replace(replica, after=small_sketch(begun.weights[name]))
             if self._recorder.detail.checks_weights and not event.is_skipped:
@@ -294,7 +294,7 @@ class Updates:
         self._flow.flush()
 
     @contextmanager
-    def _measuring(self) -> Iterator[None]:
+    def measuring(self) -> Iterator[None]:
         was_busy, self._recorder.is_busy = self._recorder.is_busy, True
         try:
             with unobserved():
@@ -366,7 +366,7 @@ class Updates:
         begun = self._begun
         if name in begun.weights:
             return
-        with self._measuring():
+        with self.measuring():
             self._take(begun, {name: leaf})
         held = begun.contents.get(name) or before
         new = [share for share in applied.shares if share.number > self._applied.get(name, 0)]

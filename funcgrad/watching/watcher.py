@@ -47,7 +47,7 @@ from funcgrad.watching.passes import Context, TappedPass
 from funcgrad.watching.records import Step
 from funcgrad.watching.suspects import MicroBatch
 from funcgrad.watching.weights import Weights
-from funcgrad.watching.window import Window
+from funcgrad.watching.window import Window, averaged
 
 _OWN_FUNCTIONS = tuple(
     os.path.join(os.path.dirname(funcgrad.__file__), name, "") for name in ("gradients", "sources")
@@ -55,6 +55,7 @@ _OWN_FUNCTIONS = tuple(
 _CALLS_WITH_INPUTS = 4
 """More are the layers of a model whose `forward` was called directly."""
 _MOST_CALLS = _MOST_PASSES = 1024
+_APART = "the ranks have different gradients"
 _MOST_SKIPPED = 32
 """A GradScaler halves its scale each time, so by then an overflow is not the reason."""
 
@@ -127,15 +128,6 @@ class Watcher(Listener):
     def _is_measured(self) -> bool:
         return (self._step - 1) % self._every == 0
 
-    @contextmanager
-    def _aside(self) -> Iterator[None]:
-        was_busy, self._recorder.is_busy = self._recorder.is_busy, True
-        try:
-            with unobserved():
-                yield
-        finally:
-            self._recorder.is_busy = was_busy
-
     def is_aside(self) -> bool:
         """The user may call `per_sample_grads` or a check inside the loop."""
         frame: FrameType | None = sys._getframe(1)
@@ -192,7 +184,7 @@ class Watcher(Listener):
 
     def _before_op(self, op: Op) -> None:
         if self._batches and self._recorder.flow.would_clip(op):
-            with self._aside():
+            with self._recorder.updates.measuring():
                 leaves = (leaf for _, leaf in self._recorder.leaves.living())
                 weights = chain(self._weights.named.values(), leaves)
                 self._unclipped.note(op.written, weights)
@@ -272,16 +264,15 @@ class Watcher(Listener):
             return
         if optimizer is None:  # They are updated one by one, and this is the first.
             weights = dict(self._recorder.leaves.living())
-        with self._aside():
+        with self._recorder.updates.measuring():
             own = self._unclipped.squares(weights, self._recorder.flow, scale)
         ranks = self._exchange.gather("norms", own)
         names = dict.fromkeys(name for rank in ranks for name in rank)
         squares = {name: sum(rank.get(name, 0.0) for rank in ranks) / len(ranks) for name in names}
         total = self._squares[key] = sum(squares.values())
-        if not self._weights.is_sharded and not math.isclose(
-            sum(ranks[0].values()), total, rel_tol=1e-3
-        ):
-            self._unusual = "the ranks have different gradients"
+        is_apart = abs(sum(ranks[0].values()) - total) > 1e-3 * total
+        if is_apart and not self._weights.is_sharded:
+            self._unusual = _APART
         if math.isfinite(total):
             self._skipped = 0
             if spike := self._histories[key].add(math.sqrt(total)):
@@ -312,8 +303,8 @@ class Watcher(Listener):
     def _report_spike(
         self, squares: Mapping[str, float], spike: Spike, batches: list[MicroBatch]
     ) -> None:
-        self._unusual = "the step is a spike"
-        with self._aside():
+        self._unusual = self._unusual or "the step is a spike"
+        with self._recorder.updates.measuring():
             ranks = self._exchange.gather("spike", suspects.of_spike(batches))
             report = incidents.spike_report(self._step, squares, spike, ranks)
             self._output.incident(self._step, report, self._weights.modules, batches)
@@ -322,7 +313,7 @@ class Watcher(Listener):
         self, squares: Mapping[str, float], batches: list[MicroBatch], may_repeat: bool
     ) -> None:
         self._has_had_nonfinite = True
-        with self._aside():
+        with self._recorder.updates.measuring():
             own = suspects.of_nonfinite(batches, may_repeat)
             ranks = self._exchange.gather("nonfinite", own)
             report = incidents.nonfinite_report(self._step, squares, ranks, self._skipped)
@@ -333,8 +324,10 @@ class Watcher(Listener):
         self._recorder.events.clear()
         passes = {number: batch.measured for number, batch in self._batches.items()}
         ranks = self._exchange.gather("step", (events, passes))
+        if len(ranks) > 1 and self._weights.are_averaged and self._unusual != _APART:
+            ranks = [(averaged(events, self._step, len(ranks)), rest) for events, rest in ranks]
         self._window.add(self._step, [events for events, _ in ranks])
-        with self._aside():
+        with self._recorder.updates.measuring():
             if self._squares:
                 own = [figures.RankStep(self._of_watched(events), rest) for events, rest in ranks]
                 self._output.step(self._record(own, is_void))

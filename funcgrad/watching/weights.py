@@ -23,6 +23,7 @@ class Weights:
         """The outermost ones, by the prefix of their weights' names."""
         self.is_sharded = self.is_replicated = False
         self.optimizers, self._is_given = optimizers, model is not None
+        self._are_layers_split = False
         self._names: dict[int, str] = {}
         self._called: WeakSet[nn.Module] = WeakSet()
         self._kinds: Counter[str] = Counter()
@@ -55,13 +56,19 @@ class Weights:
                     self.named[prefix + name], self._names[id(tensor)] = tensor, prefix + name
                     self.is_sharded |= is_dtensor(tensor)
 
+    @property
+    def are_averaged(self) -> bool:
+        """Whether DDP or FSDP takes the mean of all ranks' gradients inside the backward pass."""
+        return (self.is_replicated or self.is_sharded) and not self._are_layers_split
+
     def begin_pass(self) -> None:
         self._trained = {id(weight) for own in self.optimizers for weight in held_by(own)}
         if self._trained.isdisjoint(self._names):  # There are none, or they hold master weights.
             self._trained = set(self._names)
 
     def is_trained(self, leaf: Tensor) -> bool:
-        """The leaves of FSDP's graphs are gathered copies."""
+        """The leaves of FSDP's graphs are gathered copies. Those of tensor parallelism are not."""
+        self._are_layers_split |= is_dtensor(leaf)
         return id(leaf) in self._trained or (self.is_sharded and isinstance(leaf, nn.Parameter))
 
     def is_watched(self, optimizer: Optimizer | None, weights: Sequence[Tensor]) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from funcgrad.rules.checks import RULES
-from funcgrad.rules.recording import Recording
-from funcgrad.runs.events import Event
+from funcgrad.rules.recording import Recording, passes_in
+from funcgrad.runs.events import Event, GradWrite, Share, Update
 from funcgrad.runs.finding import Finding
 
 _JUDGED = 6
@@ -15,6 +16,23 @@ _JUDGED = 6
 _INHERITED = 2
 """Earlier steps, whose passes may still be in the gradient."""
 _FIRST = 3
+
+
+def averaged(events: Sequence[Event], step: int, ranks: int) -> list[Event]:
+    """With the mean over the ranks that DDP or FSDP has taken where a watch sees no op."""
+    number = -step  # The recorder's own writes count up from 1.
+    changed: list[Event] = []
+    for event in events:
+        if isinstance(event, Update):
+            passes, group = frozenset(passes_in(event)), tuple(range(ranks))
+            changed.append(GradWrite(number, "mean", passes, ranks=group, in_backward=True))
+            received = [
+                replace(own, shares=tuple(Share(n, (number, *writes)) for n, writes in own.shares))
+                for own in event.received
+            ]
+            event = replace(event, received=tuple(received))
+        changed.append(event)
+    return changed
 
 
 class Window:

@@ -73,6 +73,24 @@ def everything(wrap):
     return (*found, alone)
 
 
+def uneven_ranks():
+    model = DistributedDataParallel(nn.Linear(6, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    labels = torch.tensor([0, 1, 2, -100 if dist.get_rank() else 0])
+    with funcgrad.watch(model, optimizer) as watching:
+        for _ in range(3):
+            F.cross_entropy(model(torch.randn(4, 6)), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return watching.incidents
+
+
+def test_the_rules_see_all_ranks():
+    for (report,) in run_ranks(uneven_ranks, 2):
+        assert report.causes[0].code == "weighting"
+        assert "4 and 3" in report.causes[0].message
+
+
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp", pytest.param("by hand", marks=pytest.mark.slow)])
 def test_two_ranks(wrap):
     model, inputs, targets = made(0.0)
@@ -86,6 +104,7 @@ def test_two_ranks(wrap):
         assert (healthy.incidents, healthy.warnings, len(healthy.steps)) == ([], [], 9)
         torch.testing.assert_close(first.sample_norms, grads.norms())
         assert [first.loss, first.grad_norm**2] == pytest.approx([loss.item(), square], rel=1e-4)
+        assert [(term.weight, term.count) for term in first.losses] == [(1, 32)]
         assert first.noise_scale == pytest.approx(variance / (square - variance / 16), rel=1e-3)
         for (report,) in (spiked.incidents, broken.incidents):
             assert "step 8" in report.summary
