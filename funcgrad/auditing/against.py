@@ -11,8 +11,10 @@ import torch
 from funcgrad.auditing.error import Unfit
 from funcgrad.auditing.regroup import filled, samples_of
 from funcgrad.auditing.script import Script
+from funcgrad.auditing.step import paired_histories
 from funcgrad.replay.observers.passes import Pass
 from funcgrad.report.tables import listing
+from funcgrad.runs.history import History
 from funcgrad.runs.measure import SKETCH
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source
@@ -22,12 +24,15 @@ from funcgrad.runs.run import Run, Source
 class Alignment:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    histories: list[tuple[History, History]] = field(default_factory=list)
+    """By rank, the steps that both took with their own samples."""
 
 
 def align(script: Script, other: Script) -> Alignment:
     """Start `other`. `script` has the say, unless `other` can only hold its weights rounded."""
     alignment = Alignment()
     other.run_first(script.first_run.whole_weights)
+    alignment.histories = paired_histories(script.first_run, other.first_run)
     if not other.first_run.has_run:
         return alignment
     _align_weights(script, other, alignment)

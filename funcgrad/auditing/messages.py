@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from funcgrad.runs.backward import FunctionResult
 from funcgrad.runs.events import Event
+from funcgrad.runs.history import History
 from funcgrad.runs.inputs import Inputs
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run
@@ -69,6 +70,10 @@ class Plan:
     """Otherwise the step begins with a module's call, because some rank has no DataLoader."""
     needs_no_optimizer: bool = True
     """Whether the step may begin before the script has made one."""
+    keeps_history: bool = False
+    """Whether its steps will be held against another run's."""
+    checkpoints: Sequence[str] | None = None
+    """Unless None, it goes on until it has written a checkpoint: at one of these paths, if any."""
 
     @property
     def is_first_run(self) -> bool:
@@ -135,3 +140,4 @@ class Recorded:
     error: str = ""
     """With which the script failed after the audited step."""
     functions: tuple[FunctionResult, ...] = ()
+    history: History = ()

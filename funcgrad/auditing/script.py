@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from funcgrad.auditing.error import ScriptError, Unfit
 from funcgrad.auditing.folder import Start, receive, send
+from funcgrad.auditing.isolation.changes import start_from
 from funcgrad.auditing.messages import Feed, Plan, Weights
 from funcgrad.auditing.step import Step
 from funcgrad.rules.ranks import split_by_hand
@@ -40,6 +41,13 @@ class Setting:
     numbers: Iterator[int]
 
 
+class Checkpoint(NamedTuple):
+    name: str
+    """Under which the files of that moment are kept."""
+    index: int
+    """Of the first step at which they were there."""
+
+
 @dataclass
 class Script:
     launcher: Launcher
@@ -49,6 +57,11 @@ class Script:
     probes: int = 0
     """How many starts may measure each kind of noise. None do, unless the verdict needs them."""
     has_reference: bool = False
+    checkpoints: Sequence[str] | None = None
+    """Unless None, its next start goes on to a checkpoint, as in `Plan`."""
+    checkpoint: Checkpoint | None = None
+    base: str = ""
+    """The name of the checkpoint whose files it starts with."""
     first_run: Step = field(init=False)
     _seconds: float = 0.0
 
@@ -56,7 +69,13 @@ class Script:
         """The script as it is. This records its steps, and keeps their samples and weights."""
         setting, began = self.setting, time.monotonic()
         plan = Plan(setting.step, Request(), setting.through, 0, feeds, weights)
-        step = self._start(plan, "as it is", setting.timeout)
+        keeps_history = self.has_reference or self.checkpoints is not None or bool(self.base)
+        plan = replace(plan, keeps_history=keeps_history, checkpoints=self.checkpoints)
+        purpose = "from the checkpoint" if self.base else "as it is"
+        if self.checkpoints is not None:
+            purpose += f", until it has written {' or '.join(self.checkpoints) or 'a checkpoint'}"
+        self.checkpoints = self.checkpoint = None
+        step = self._start(plan, purpose, setting.timeout)
         self.first_run = replace(step, split_by_hand=split_by_hand(step.recordings))
         self._seconds = time.monotonic() - began
 
@@ -96,6 +115,8 @@ class Script:
         start = Start(setting.folder / f"start-{number}")
         start.path.mkdir()
         send(start.plan, replace(plan, request=replace(plan.request, keep="fine sketch")))
+        if self.base:
+            start_from(start, self.base)
         self.starts += 1
         try:
             self.launcher.run(start, setting.step, timeout)
@@ -103,6 +124,8 @@ class Script:
             if start.files("unfit"):
                 raise Unfit(receive(start.files("unfit")[0])) from None
             raise
+        if marks := start.files("checkpoint"):
+            self.checkpoint = Checkpoint(start.path.name, receive(marks[0]))
         records = [receive(path) for path in start.files("step")]
         # A rank that was stopped in a later step has only left what it knew at the audited one.
         answers = {path.suffix: path for path in (*start.files("so-far"), *start.files("after"))}

@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 
 from funcgrad.auditing import regroup
 from funcgrad.auditing.messages import Piece, Record, Recorded, Survey, Weights
 from funcgrad.auditing.traces import joined
 from funcgrad.rules.recording import Recording
+from funcgrad.runs.history import History
 from funcgrad.runs.inputs import Inputs, together
 from funcgrad.runs.measure import combined, distance
 from funcgrad.runs.run import Run
@@ -30,6 +32,18 @@ class Step:
     @cached_property
     def recordings(self) -> list[Recording]:
         return [Recording(own.events, self.number) for own in self.recorded]
+
+    @cached_property
+    def histories(self) -> list[History]:
+        """For each rank. A step's inputs are those of all ranks together."""
+        inputs: dict[tuple[int, int], list[Inputs]] = {}
+        for step in (step for own in self.recorded for step in own.history):
+            known = inputs.setdefault((step.index, step.call), [])
+            known += [] if step.inputs in known else [step.inputs]
+        return [
+            [replace(step, inputs=together(inputs[step.index, step.call])) for step in own.history]
+            for own in self.recorded
+        ]
 
     @property
     def has_run(self) -> bool:
@@ -123,3 +137,9 @@ class Step:
             own: Mapping[str, object] = dict.fromkeys(self.split_by_hand, rank)
             runs.append(replace(record.run, parts={**record.run.parts, **own}))
         return runs
+
+
+def paired_histories(ours: Step, theirs: Step) -> list[tuple[History, History]]:
+    """Each of our ranks with the same rank of theirs, or with another if they have fewer."""
+    pairs = zip(ours.histories, cycle(theirs.histories))
+    return [(a, b) for a, b in pairs if a and b]

@@ -25,6 +25,7 @@ from funcgrad.auditing.script import Launcher, Script, Setting
 from funcgrad.auditing.source import EAGERLY, ScriptSource
 from funcgrad.checks.audit_comparisons import Comparison, with_itself, with_reference
 from funcgrad.checks.audit_report import CHECKS, MAY_BE_MEANT, WARNINGS, Wishes, report_of
+from funcgrad.checks.audit_resume import named_checkpoints, resumed
 from funcgrad.checks.examine import SWITCHES, Allow, switched_off
 from funcgrad.inputs.arguments import require_choice
 from funcgrad.report import audit as words
@@ -47,6 +48,7 @@ def audit(
     train: Train,
     *,
     against: Train | None = None,
+    resume: Train | None = None,
     step: int = 1,
     through: int | None = None,
     allow: Allow = (),
@@ -61,7 +63,9 @@ def audit(
 
     `train` is a command as a list of words, or a callable that builds and trains. The steps from
     `step` to `through` are recorded, by default three. Step `step` is also computed in float64, and
-    compared with that of `against`, or else with itself on regrouped samples.
+    compared with that of `against`, or else with itself on regrouped samples. The updates of
+    `against` must be the same too. `resume` goes on from a checkpoint that `train` writes, and must
+    then take the steps that `train` takes.
 
     `allow` takes the codes of causes that are meant. With `strict`, warnings fail. If a check in
     `require` is skipped, the verdict is `inconclusive`. `timeout` limits each start, in seconds.
@@ -71,9 +75,12 @@ def audit(
     Raises `ScriptError` if the script fails, or does not reach the step.
     """
     require_posix()
-    given = {"train": train} if against is None else {"train": train, "against": against}
+    others = {"against": against, "resume": resume}
+    given = {"train": train} | {name: own for name, own in others.items() if own is not None}
     paths = writable_paths(writable)
     launchers = [_launcher(name, value, paths) for name, value in given.items()]
+    commands = [launcher for launcher in launchers if isinstance(launcher, Command)]
+    checkpoints = None if resume is None else _named_checkpoints(launchers[0], launchers[-1])
     last = _checked_steps(step, through, timeout)
     allowed = _choices("allow", allow, [*MAY_BE_MEANT, *WARNINGS])
     wishes = Wishes(allowed, _choices("require", require, CHECKS), bool(strict))
@@ -87,12 +94,11 @@ def audit(
 
         def judged(launchers: Sequence[Launcher], folder: Path) -> Report:
             setting = Setting(folder, step, last, timeout, interventions, announce, count(1))
-            return _audit(launchers, setting, wishes)
+            return _audit(dict(zip(given, launchers, strict=True)), setting, wishes, checkpoints)
 
         if shared is None:
             with temporary_workspace() as folder:
                 return judged(launchers, folder)
-        commands = [launcher for launcher in launchers if isinstance(launcher, Command)]
         if len(commands) < len(launchers) or not Path(shared).is_dir():
             raise ValueError(
                 f"shared is {str(shared)!r}, but it must be a folder that exists, and only "
@@ -119,6 +125,12 @@ def _launcher(name: str, train: Any, writable: Sequence[Path]) -> Launcher:
     return Command([os.fspath(word) for word in train], writable)
 
 
+def _named_checkpoints(train: Launcher, resume: Launcher) -> tuple[str, ...]:
+    if not isinstance(resume, Command):
+        return ()
+    return named_checkpoints(resume.words, train.words if isinstance(train, Command) else ())
+
+
 def _checked_steps(step: Any, through: Any, timeout: Any) -> int:
     if type(step) is not int or step < 1:
         raise ValueError(f"step is {step!r}, but it must be a whole number. The first step is 1.")
@@ -139,17 +151,27 @@ def _choices(name: str, given: Allow, known: Sequence[str]) -> list[str]:
     return items
 
 
-def _audit(launchers: Sequence[Launcher], setting: Setting, wishes: Wishes) -> Report:
-    cautions = dict.fromkeys(sentence for launcher in launchers for sentence in launcher.cautions)
+def _audit(
+    launchers: Mapping[str, Launcher],
+    setting: Setting,
+    wishes: Wishes,
+    checkpoints: Sequence[str] | None,
+) -> Report:
+    cautions = dict.fromkeys(line for own in launchers.values() for line in own.cautions)
     for sentence in cautions:
         setting.announce(sentence)
-    script = Script(launchers[0], setting, "the script", has_reference=len(launchers) > 1)
+    script = Script(launchers["train"], setting, "the script", has_reference="against" in launchers)
+    script.checkpoints = checkpoints
     script.run_first()
     notes = _go_to_the_first_nan(script)
     outcomes = _outcomes(script)
-    scripts = [script]
-    if launchers[1:]:
-        scripts.append(Script(launchers[1], script.setting, "the reference", has_reference=True))
+    scripts, resuming = [script], {}
+    if "resume" in launchers:
+        resuming["resume"], failures = resumed(script, launchers["resume"])
+        notes += failures
+    if "against" in launchers:
+        reference = launchers["against"]
+        scripts.append(Script(reference, script.setting, "the reference", has_reference=True))
         comparison = with_reference(script, scripts[1], wishes.allowed)
     else:
         comparison = with_itself(script, outcomes, wishes.allowed)
@@ -159,7 +181,7 @@ def _audit(launchers: Sequence[Launcher], setting: Setting, wishes: Wishes) -> R
         outcomes["loss"] = _with_findings(loss.check(ranks), outcomes["loss"].findings)
     if scripts[1:] and scripts[1].starts:
         outcomes = _with_reference(outcomes, _outcomes(scripts[1]), comparison)
-    report = report_of(outcomes, comparison, wishes)
+    report = report_of(outcomes | resuming, comparison, wishes)
     return _described(report, scripts, loss_terms(ranks), [*notes, *cautions])
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from funcgrad.auditing import regroup
-from funcgrad.auditing.against import align, shared_names
+from funcgrad.auditing.against import Alignment, align, shared_names
 from funcgrad.auditing.error import Unfit
 from funcgrad.auditing.script import Script
 from funcgrad.auditing.source import (
@@ -21,10 +21,13 @@ from funcgrad.auditing.source import (
     Unobserved,
     agree,
 )
-from funcgrad.checks.examine import SWITCHES, examine, worded
+from funcgrad.checks.examine import SWITCHES, allowed_sentences, examine
+from funcgrad.checks.routes_steps import with_difference, working_tolerance
+from funcgrad.checks.wording import worded
 from funcgrad.judge.experiments import run_experiments
 from funcgrad.report.data import Report
 from funcgrad.report.fields import Verdict
+from funcgrad.rules import same_steps
 from funcgrad.runs.events import Forward
 from funcgrad.runs.finding import Finding, Outcome
 from funcgrad.runs.run import Pair, Source, Unavailable
@@ -197,7 +200,35 @@ def with_reference(script: Script, reference: Script, allowed: Collection[str]) 
     pair = Pair((sources[0], sources[1]), (reference.name, script.name), _pieces(script))
     report = _examined(pair, sides, allowed)
     report = replace(report, notes=(*alignment.notes, *report.notes))
-    return Comparison("against", Outcome(claim="same as the reference"), report, sources=sides)
+    outcome = Outcome(claim="same as the reference")
+    if "update" in allowed:
+        report = replace(report, unchecked=(*allowed_sentences("update"), *report.unchecked))
+    elif result := _compare_steps(script, reference, alignment):
+        before, report = report, with_difference(report, result, script.setting.step)
+        if report.summary != before.summary:
+            outcome = Outcome(tuple(result.findings))
+        elif result.steps and not result.untried:
+            outcome = Outcome(claim="same steps", facts={"steps": result.span})
+    return Comparison("against", outcome, report, sources=sides)
+
+
+def _compare_steps(
+    script: Script, reference: Script, alignment: Alignment
+) -> same_steps.Result | None:
+    """The result of the first rank on which they differ, if there is one."""
+    ranks = (rank for side in (script, reference) for rank in side.first_run.recordings)
+    unit = max((update.unit for rank in ranks for update in rank.updates), default=0.0)
+    terms = same_steps.Terms(
+        (script.name, reference.name),
+        working_tolerance(unit),
+        draws_alike=False,
+        overwritten_at=script.setting.step,
+    )
+    results = [
+        same_steps.check(same_steps.in_step(ours, theirs), theirs, terms)
+        for ours, theirs in alignment.histories
+    ]
+    return max(results, key=lambda result: len(result.findings), default=None)
 
 
 def _pieces(script: Script) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from funcgrad.checks.audit_comparisons import Comparison
-from funcgrad.checks.examine import worded
+from funcgrad.checks.wording import worded
 from funcgrad.report import audit as words
 from funcgrad.report.check_details import detail_of, headline_of
 from funcgrad.report.data import Report
@@ -102,7 +102,7 @@ def _measured_checks(comparison: Comparison, backward: Check) -> dict[str, Check
         checks["precision"] = Check("failed", words.SUMMARIES[report.verdict])
         if report.verdict is Verdict.NONFINITE:
             checks[comparison.name] = Check("skipped", detail_of("not finite", {}))
-    elif report.verdict is Verdict.MISMATCH:
+    elif report.verdict is Verdict.MISMATCH and not comparison.outcome.findings:
         checks[comparison.name] = Check("failed", words.DIFFERS[comparison.name])
     elif report.verdict is Verdict.INCONCLUSIVE:
         checks[comparison.name] = Check("skipped", words.SUMMARIES[report.verdict])

@@ -12,12 +12,13 @@ from torch import nn
 from funcgrad.causes.compiled import shared_compilation
 from funcgrad.causes.explain import explain
 from funcgrad.causes.kernel import wrong_kernels
+from funcgrad.checks.routes_steps import with_steps
+from funcgrad.checks.wording import worded
 from funcgrad.inputs.arguments import Names, Route, require_choice, trainable
 from funcgrad.inputs.batch import count_samples, private_copy, require_samples
 from funcgrad.judge.experiments import judge, with_faults
 from funcgrad.judge.reporting import report_of
-from funcgrad.report.data import Cause, Report
-from funcgrad.report.findings import cause_of
+from funcgrad.report.data import Report
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.request import WORKING, Intervention
 from funcgrad.runs.run import Pair, first_run
@@ -29,12 +30,14 @@ Allow = str | Iterable[str]
 _SWITCHED_OFF = {
     "randomness": (Intervention("expectations"), Intervention("unshuffled")),
     "sample_coupling": (Intervention("running_statistics"),),
+    "update": (),
 }
-SWITCHES = tuple(_SWITCHED_OFF)
+SWITCHES = ("randomness", "sample_coupling")
 _ALLOWED = {
     "randomness": "Randomness, which was allowed: dropout was off, nothing was shuffled, and "
     "PyTorch's other draws were fixed numbers.",
     "sample_coupling": "Batch statistics, which were allowed: any BatchNorm used its running ones.",
+    "update": "The updates, which were allowed to differ.",
 }
 
 
@@ -73,16 +76,13 @@ def examine(
         for finding in findings
         if finding.code in codes
     ]
-    return replace(
+    report = replace(
         report,
         causes=tuple(map(worded, findings)),
         notes=(*report.notes, *stubborn),
         unchecked=(*allowed_sentences(codes), *report.unchecked),
     )
-
-
-def worded(finding: Finding) -> Cause:
-    return cause_of(finding.code, finding.where, finding.claims, finding.facts, finding.remaining)
+    return with_steps(report, judgement, may_differ="update" in codes)
 
 
 def route_sources(

@@ -10,7 +10,8 @@ from typing import Any
 import torch.distributed as dist
 
 from funcgrad.auditing.traces import joined
-from funcgrad.checks.examine import Allow, examine, pair_of, switched_off, worded
+from funcgrad.checks.examine import Allow, examine, pair_of, switched_off
+from funcgrad.checks.wording import worded
 from funcgrad.judge.allowances import FLOOR
 from funcgrad.judge.experiments import judge
 from funcgrad.pytorch.parallel import is_sharded
@@ -18,12 +19,12 @@ from funcgrad.ranks import require_group
 from funcgrad.report.data import Report
 from funcgrad.report.fields import Verdict
 from funcgrad.report.tables import listing
+from funcgrad.rules.ranks import apart
+from funcgrad.runs.events import Replica
 from funcgrad.runs.finding import Finding
-from funcgrad.runs.measure import distance
-from funcgrad.runs.ratio import ratio
 from funcgrad.runs.request import REPLAY, WORKING, Request
 from funcgrad.runs.run import Remembered, Run, Unavailable, first_run
-from funcgrad.runs.shards import disagreement, holders_of, observed_on
+from funcgrad.runs.shards import Part, disagreement, holders_of, observed_on
 from funcgrad.sources.ranks import InStep, own_group
 from funcgrad.sources.route import RouteSource
 
@@ -48,8 +49,7 @@ def examine_on_ranks(
         ]
         for side in sides:
             first_run(side, WORKING.under(*changes))
-        apart = [_apart(side, WORKING.under(*changes)) for side in sides]
-        copies = max(count for gaps in apart for count, _ in [(1, 0.0), *gaps.values()])
+        copies = max(_copies(side.on_each(WORKING.under(*changes))) for side in sides)
         pairs = [
             replace(pair, sources=(replace(sides[0], copy=i), replace(sides[1], copy=i)))
             for i in range(copies)
@@ -74,22 +74,32 @@ def examine_on_ranks(
     return report
 
 
-def _apart(side: InStep, request: Request) -> dict[str, tuple[int, float]]:
-    """For each gradient whose copies differ: how many there are, and their relative distance."""
-    ranks = side.on_each(request)
-    found = {}
-    for name in ranks[0].grads:
-        if gap := disagreement(ranks, name):
-            norm = max(distance(run.grads[name]) for run in ranks)
-            found[name] = max(map(len, holders_of(ranks, name))), ratio(gap, norm)
-    return found
+def _copies(ranks: Sequence[Run]) -> int:
+    """How many ranks hold a copy of a gradient on which they are not equal, bit for bit."""
+    unequal = [name for name in ranks[0].grads if disagreement(ranks, name)]
+    return max((len(own) for name in unequal for own in holders_of(ranks, name)), default=1)
 
 
 def _unsynced(side: InStep, request: Request) -> dict[str, float]:
+    """For each gradient whose copies differ by more than rounding, their relative distance."""
     try:
-        return {name: gap for name, (_, gap) in _apart(side, request).items() if gap > FLOOR}
+        ranks = side.on_each(request)
     except Unavailable:
         return {}
+    copies = {
+        name: [[_replica(ranks[rank], name) for rank in own] for own in holders_of(ranks, name)]
+        for name in ranks[0].grads
+    }
+    return {
+        name: next(apart({name: copies[name]}, FLOOR)).facts["gap"]
+        for finding in apart(copies, FLOOR)
+        for name in finding.facts["names"]
+    }
+
+
+def _replica(run: Run, name: str) -> Replica:
+    """Only the gradient counts here."""
+    return Replica(Part((), (), ()), (), tuple(run.sketches[name].tolist()), ())
 
 
 def _observed(sharded: bool, ranks: Sequence[Run]) -> Mapping[str, Any]:

@@ -68,7 +68,13 @@ def _add_audit_arguments(audit: argparse.ArgumentParser) -> None:
         "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what starts the training"
     )
     audit.add_argument(
-        "--against", type=_words, metavar='"COMMAND"', help="one that should give the same gradient"
+        "--against", type=_words, metavar='"COMMAND"', help="one that should take the same steps"
+    )
+    audit.add_argument(
+        "--resume",
+        type=_words,
+        metavar='"COMMAND"',
+        help="one that goes on from the checkpoint that COMMAND writes",
     )
     audit.add_argument(
         "--step", type=_count, default=1, metavar="N", help="the first step to check (default: 1)"

@@ -73,6 +73,7 @@ def _audit(arguments: Namespace) -> Report:
         )
     names = (
         "against",
+        "resume",
         "step",
         "through",
         "require",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from funcgrad.pytorch.modes import (
 )
 from funcgrad.pytorch.source import Locator
 from funcgrad.pytorch.threads import following_threads
+from funcgrad.record.history import HistoryLog
 from funcgrad.record.listener import Detail, Listener
+from funcgrad.record.listeners import Listeners
 from funcgrad.record.patches import recording
 from funcgrad.record.recorder import Recorder
 from funcgrad.replay.attention import FusedAttention
@@ -40,8 +43,9 @@ from funcgrad.replay.shadows import Shadows
 from funcgrad.replay.steps import Steps
 from funcgrad.replay.streams import blocking_copies_to_host
 from funcgrad.replay.widening import Widening
+from funcgrad.runs.events import Backward
 from funcgrad.runs.measure import sketch, unit_roundoff
-from funcgrad.runs.request import Request
+from funcgrad.runs.request import REPLAY, WORKING, Request
 from funcgrad.runs.run import Run
 from funcgrad.summation.formats import shadowed
 
@@ -78,8 +82,15 @@ class Session:
         )
         self.steps = Steps(self.context, request.keep)
         self.beside = Steps(self.context, request.keep, is_exact=False) if request.beside else None
+        self._history = HistoryLog(recorder, lambda: params, self.context.exact)
+        plain = replace(request, interventions=())
+        self._is_judged = self._has_own_recorder and plain == WORKING
+        """Whether the rules will read its events."""
         if self._has_own_recorder:
-            recorder.listener = self.steps
+            # Experiments with causes only ask for gradients.
+            has_history = plain in (WORKING, REPLAY, replace(REPLAY, precision="float32"))
+            recorder.listener = Listeners(self.steps, self._history) if has_history else self.steps
+            recorder.detail.checks_weights = recorder.detail.replays_updates = self._is_judged
         self._observed: dict[str, Any] = {}
         self._regions = Regions(self.context, request)
         self._ops = OpCheck(self.context, request)
@@ -139,6 +150,8 @@ class Session:
 
     def result(self, steps: Steps | None = None) -> Run:
         steps = steps or self.steps
+        if self._has_own_recorder:
+            self.context.recorder.updates.settle()
         params, shadows = self.context.params, self.context.shadows
         kept = steps.gradients()
         with unobserved():
@@ -162,7 +175,22 @@ class Session:
             uncompiled=self._regions.uncompiled,
             wrong_ops=tuple(self._ops.wrong.values()),
             parts=steps.parts,
+            events=tuple(self.context.recorder.events) if self._is_judged else (),
+            history=self._history.steps(has_ended=True),
+            outside=self._outside() if self._is_judged else {},
         )
+
+    def _outside(self) -> dict[int, str]:
+        context = self.context
+        own = [*context.inputs, *context.params.values()]
+        own += [weight for holder in context.holders for weight in holder.parameters()]
+        known = set(map(id, own))
+        passes = [event for event in context.recorder.events if isinstance(event, Backward)]
+        reached = {name for event in passes if event.accumulates for name in event.reached}
+        leaves = context.recorder.leaves.living()
+        return {
+            id(leaf): name for name, leaf in leaves if name in reached and id(leaf) not in known
+        }
 
     def _record(self, stack: ExitStack) -> None:
         """The recorder becomes a hook of this mode, so that it sees no op on the shadows."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from funcgrad.report import backward_claims
+from funcgrad.report import backward_claims, history_claims
 from funcgrad.report.findings import filled
 
 _AGAINST = "--against compares with a command that takes them in one batch"
 
 _DETAILS = {
     **backward_claims.DETAILS,
+    **history_claims.DETAILS,
     # data
     "one reader": "one process reads the data, so no rank or worker can repeat another's samples",
     "workers differ": "the {workers} loader workers deliver different samples",
@@ -91,6 +92,7 @@ _DETAILS = {
 
 # By a finding's first claim, or else by its code.
 _HEADLINES = {
+    **history_claims.HEADLINES,
     "too large": "the gradient is {by} times too large",
     "too small": "the gradient is {by} times too small",
     "term is a multiple": "one term of the loss is off by a factor of {by} against the others",

@@ -7,7 +7,13 @@ from collections.abc import Mapping, Sequence
 from string import Formatter
 from typing import Any
 
-from funcgrad.report import audit_claims, backward_claims, compiled_claims, step_claims
+from funcgrad.report import (
+    audit_claims,
+    backward_claims,
+    compiled_claims,
+    history_claims,
+    step_claims,
+)
 from funcgrad.report.fields import Cause
 from funcgrad.report.tables import digits_text, listing
 
@@ -35,6 +41,7 @@ _CONTIGUOUS = "Call .contiguous() on grad_output."
 _CLAIMS: dict[str, tuple[str, ...]] = {
     **audit_claims.CLAIMS,
     **step_claims.CLAIMS,
+    **history_claims.CLAIMS,
     **backward_claims.CLAIMS,
     **compiled_claims.CLAIMS,
     "closed": ("{how}, the routes agree: the gap is {remaining:gap}.",),

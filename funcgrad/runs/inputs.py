@@ -51,6 +51,12 @@ class Inputs:
         may_be_packed = self.rows == self.calls and self.columns >= samples
         return 0 < self.rows < samples and not (self.hold(samples) or may_be_packed)
 
+    def equals(self, other: Inputs) -> bool:
+        """Whether they are the very same values, in whichever order they were added up."""
+        sums = zip(self.sums[1:], other.sums[1:], strict=True)
+        is_close = all(math.isclose(a, b, rel_tol=2.0**-30) for a, b in sums)
+        return is_close and self.integers == other.integers
+
     def matches(self, other: Inputs) -> bool:
         a, b = self.integers, other.integers
         gaps = sorted(abs(a[value] - b[value]) for value in a.keys() | b.keys())

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from funcgrad.runs.compilation import Compilation, WrongOp
+from funcgrad.runs.events import Event
+from funcgrad.runs.history import History
 from funcgrad.runs.measure import Grads, Sketches
 from funcgrad.runs.request import Intervention, Request
 
@@ -51,6 +53,12 @@ class Run:
     """Whether this is the other side's run, standing in for one that was not made."""
     doubts: tuple[str, ...] = ()
     """Sentences: why this run may not have had the same weights, data or draws as the others."""
+    events: Sequence[Event] = ()
+    """What the recorder saw, in a route's working run."""
+    history: History = ()
+    """The optimizer steps of a route, in its working run and its replay."""
+    outside: Mapping[int, str] = field(default_factory=dict)
+    """By their ids, the names of the leaves outside the model that it gives a gradient."""
 
     def renamed(self, old: Mapping[str, str], order: Sequence[str]) -> Run:
         """With the parameters `order`, each of which was called `old[name]`."""

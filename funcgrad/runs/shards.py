@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcgrad.pytorch.dtensor import is_dtensor, local_tensor, shard_offset
 from funcgrad.runs.measure import BLOCK, combined, distance, signs, sketch_on_device
-from funcgrad.runs.run import Run
+
+if TYPE_CHECKING:
+    from funcgrad.runs.run import Run
 
 
 class Part(NamedTuple):

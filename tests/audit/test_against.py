@@ -17,6 +17,7 @@ from tests.audit.loops import (
     points,
 )
 from tests.audit.scripts import toy
+from tests.optimizers import HandWrittenAdam, decaying
 
 WHOLE = partial(language, batch=8, accum=1)
 
@@ -51,7 +52,7 @@ def test_other_weights_and_other_samples_are_made_the_same():
 def without_loader(first, accum=3):
     torch.manual_seed(0)
     model = network()
-    optimizer = torch.optim.SGD(model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     x, y = points()[first : first + 12]
     for _ in range(2):
         for part in zip(x.chunk(accum), y.chunk(accum), strict=True):
@@ -133,3 +134,66 @@ def test_a_frozen_parameter_and_a_fault_of_the_reference():
     assert codes(audit(classify, make=frozen, against=classify)) == ["missing_gradient"]
     (cause,) = audit(language, against=partial(WHOLE, "stale")).causes
     assert cause.where.endswith("in the reference")
+
+
+def stepping(make=torch.optim.Adam, accum=1, seed=0, dropout=0.0, bug="", loss_fn=cross_entropy):
+    torch.manual_seed(seed)
+    model = network(partial(nn.Dropout, dropout))
+    optimizer = make(model.parameters())
+    batches = list(zip(*(tensor.split(6) for tensor in points().tensors), strict=True))
+    for step, (x, y) in enumerate(batches[:2] + batches if bug == "data" else batches, 1):
+        if step == 3 and bug == "state":
+            optimizer = make(model.parameters())
+        if step == 3 and bug == "weights":
+            model.load_state_dict(network().state_dict())
+        for part in zip(x.chunk(accum), y.chunk(accum), strict=True):
+            factor = 2 if step == 3 and bug == "gradient" else 1
+            (factor * loss_fn(model, *part) / accum).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"make": partial(torch.optim.Adam, fused=True), "loss_fn": autocast},
+        {"make": HandWrittenAdam},
+        {"seed": 1},
+    ],
+)
+@pytest.mark.parametrize("step", [1, 4])
+def test_the_same_steps_by_other_means(options, step):
+    report = audit(stepping, accum=2, **options, against=stepping, step=step)
+    assert report.ok, report
+    assert f"same updates in steps 1 to {step + 2}" in report.checks["against"].detail
+
+
+@pytest.mark.parametrize(
+    ("bug", "step", "words"),
+    [
+        ("state", 5, "in step 3, the optimizer of the script has no state"),
+        ("data", 5, "in step 3, the script starts its data again"),
+        ("gradient", 1, "in step 3, the gradients"),
+        ("weights", 5, "in step 2, the script and the reference move"),
+        ("weights", 3, "in step 2, the script and the reference move"),
+    ],
+)
+def test_what_another_step_has_made_different_is_named(bug, step, words):
+    report = audit(stepping, bug=bug, against=stepping, step=step)
+    assert report.checks["against"].status == "failed", report
+    assert words in report.causes[0].message
+
+
+@pytest.mark.parametrize(
+    ("make", "other", "words"),
+    [
+        (partial(HandWrittenAdam, bug="no bias correction"), torch.optim.Adam, "different updates"),
+        (partial(HandWrittenAdam, bug="eps in the root"), torch.optim.Adam, "different updates"),
+        (partial(decaying, ndim=1), partial(decaying, ndim=2), "weight_decay"),
+    ],
+)
+def test_a_wrong_optimizer_shows_through_dropout_and_autocast(make, other, words):
+    reference = partial(stepping, other, dropout=0.5)
+    report = audit(stepping, make, 2, dropout=0.5, loss_fn=autocast, against=reference)
+    assert words in report.causes[0].message, report
+    assert audit(stepping, make, against=partial(stepping, other), allow="update").ok

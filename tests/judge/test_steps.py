@@ -84,7 +84,7 @@ def test_accelerates_standard_loop(factor, expected):
     accelerate = pytest.importorskip("accelerate")
     model, batch = classifier()
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)
-    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
 
     def loop(model, batch):
         for piece in pieces(batch, 3):

@@ -22,14 +22,16 @@ from torch.optim import Optimizer
 
 from funcgrad.auditing.folder import Start, process_name, receive, send
 from funcgrad.auditing.inside.audited_step import AuditedStep
+from funcgrad.auditing.inside.checkpoints import Checkpoints
 from funcgrad.auditing.inside.loaders import Loaders
 from funcgrad.auditing.inside.model import Models
 from funcgrad.auditing.inside.rank import Rank
 from funcgrad.auditing.inside.recorded_steps import RecordedSteps
 from funcgrad.auditing.launch.waiting import has_all_ranks
-from funcgrad.auditing.messages import Feed, Plan, Slot
+from funcgrad.auditing.messages import Feed, Plan, Recorded, Slot
 from funcgrad.pytorch.modes import load_compiler, unobserved
 from funcgrad.pytorch.source import describe_error
+from funcgrad.record.history import HistoryLog
 from funcgrad.record.listener import Detail, Listener
 from funcgrad.record.patches import recording
 from funcgrad.record.recorder import Recorder
@@ -94,6 +96,12 @@ class _Script(Listener):
         self.audited = AuditedStep(
             self._plan, self.recorder, self.models, self.loaders, start.store, self._rank
         )
+        self._history = HistoryLog(self.recorder, lambda: self.models.model.state(), is_script=True)
+        self._checkpoints = None
+        if self._plan.checkpoints is not None:
+            self._checkpoints = Checkpoints(start, self._plan.checkpoints)
+        self._result: Recorded | None = None
+        """Of the recorded steps, while the script goes on to a checkpoint."""
         self.is_training = False
         self._passes_at_update = 0
         self._has_answered = False
@@ -111,6 +119,12 @@ class _Script(Listener):
             self.is_training = True
             load_compiler()
         self.audited.module_called(module, arguments)
+        if self._keeps_history:
+            self._history.module_called(module, arguments)
+
+    @property
+    def _keeps_history(self) -> bool:
+        return self._plan.keeps_history and not self._has_answered
 
     def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
         self._stop_if_all_have_answered()
@@ -119,6 +133,8 @@ class _Script(Listener):
         if accumulates:
             self.loaders.note_backward()
         self.audited.backward_begins(roots, accumulates)
+        if self._keeps_history:
+            self._history.backward_begins(roots, accumulates)
 
     def backward_reenters(self) -> None:
         self.audited.reenters = True
@@ -131,9 +147,20 @@ class _Script(Listener):
     ) -> None:
         self._passes_at_update = self.recorder.passes
         self.audited.gradients_handed(weights, optimizer, scale)
+        if self._keeps_history:
+            count = self._history.count
+            self._history.gradients_handed(weights, optimizer, scale, call)
+            if self._checkpoints is not None and self._history.count > count:
+                # Of a sharded model, a machine may only hold its own ranks' parts.
+                entries = sum(weight.numel() for weight in self.models.model.params.values())
+                self._checkpoints.look(self._history.count, entries // self._rank.size)
         updates = self.recorder.updates
         if self.audited.is_running and not self._plan.is_first_run and updates.ends_step():
             updates.finish()  # The update itself would only cost time and memory in float64.
+
+    def weights_updated(self, weights: Mapping[str, Tensor], optimizer: Optimizer | None) -> None:
+        if self._keeps_history:
+            self._history.weights_updated(weights, optimizer)
 
     def step_ended(self, is_void: bool) -> bool:
         counts = self.audited.counts(is_void)
@@ -143,15 +170,24 @@ class _Script(Listener):
                 self._start.file("so-far", self._rank.name), self.recorded.result(False, _CUT_SHORT)
             )
             send(self._start.file("step", self._rank.name), record)
-        if counts and self.recorded.step_ended(is_void):
+        if counts and self._result is None and self.recorded.step_ended(is_void):
             if not self.audited.is_over:
                 send(self._start.file("step", self._rank.name), self.audited.never_reached())
+            self._end_recording(has_ended=False)
+            if self._checkpoints is not None:
+                send(self._start.file("so-far", self._rank.name), self._result)
+        if self._result is not None and not self._waits_for_a_checkpoint():
             self._answer(has_ended=False)
             self._stop_if_all_have_answered()
         return counts
 
+    def _waits_for_a_checkpoint(self) -> bool:
+        if self._checkpoints is None or self._result is None or self._result.bad_step is not None:
+            return False
+        return bool(self._history.count) and not self._checkpoints.has_enough(self._history.count)
+
     def step_begins(self) -> None:
-        if not self._has_answered:
+        if self._result is None:
             self.recorded.step_begins()
             self.audited.step_begins()
 
@@ -180,15 +216,20 @@ class _Script(Listener):
             self._stop_if_all_have_answered()
         self.audited.batch_delivered(slot, batch)
 
-    def _answer(self, has_ended: bool, error: BaseException | None = None) -> None:
-        if not self._has_answered:
-            self._has_answered = True
+    def _end_recording(self, has_ended: bool, error: BaseException | None = None) -> Recorded:
+        if self._result is None:
             self.loaders.keeps = False
             self.recorder.detail = Detail()
             with unobserved():
-                answer = self.recorded.result(
+                self._result = self.recorded.result(
                     has_ended, "" if error is None else describe_error(error)
                 )
+        return self._result
+
+    def _answer(self, has_ended: bool, error: BaseException | None = None) -> None:
+        if not self._has_answered:
+            self._has_answered = True
+            answer = replace(self._end_recording(has_ended, error), history=self._history.steps())
             send(
                 self._start.file("after", self._rank.name),
                 replace(answer, functions=self.audited.functions()),

@@ -1,0 +1,94 @@
+"""Notices that the script has written a checkpoint, and keeps its files as they were then.
+
+It looks when an optimizer is handed its gradients: by then every rank has left the code that saves
+after the step before. It knows no trainer, and reads only the first bytes of a file.
+"""
+
+from __future__ import annotations
+
+import codecs
+import os
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from funcgrad.auditing.folder import Start, receive, send
+from funcgrad.auditing.isolation.changes import Written, freeze, written
+from funcgrad.auditing.processes import POLL
+
+STEPS_AFTER = 3
+_QUIET = 0.5
+"""Seconds without a change, after which a writer in the background is taken to have finished."""
+_OTHER_RESULTS = (
+    *(".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf", ".mp4", ".wav"),
+    *(".wandb", ".db", ".db-wal", ".db-shm", ".sqlite", ".arrow", ".parquet", ".so", ".o"),
+)
+
+
+class Checkpoints:
+    def __init__(self, start: Start, wanted: Sequence[str]) -> None:
+        """If `wanted` has paths, only a checkpoint at or under one of them counts."""
+        self._start, self._wanted = start, wanted
+        self._old: set[Written] | None = None
+        self._mark = start.file("checkpoint", socket.gethostname())
+
+    def has_enough(self, index: int) -> bool:
+        """Whether the steps up to this one include enough after a checkpoint."""
+        marks = self._start.files("checkpoint")
+        return bool(marks) and index >= receive(marks[0]) + STEPS_AFTER - 1
+
+    def look(self, index: int, least_size: int) -> None:
+        """In the step with this index. A checkpoint has at least `least_size` bytes."""
+        if self._mark.exists():
+            return
+        if self._old is None:  # What is there before the first update holds no training.
+            self._old = set(written(self._start))
+            return
+        new = self._new()
+        is_wanted = not self._wanted or any(map(self._is_wanted, new))
+        if new and is_wanted and sum(file.size for file in new) >= least_size:
+            self._keep(index)
+        elif not self._wanted:
+            # Small files must not add up to a checkpoint over time.
+            recent = time.time_ns() - int(_QUIET * 1e9)
+            self._old.update(file for file in new if file.mtime_ns < recent)
+
+    def _new(self) -> list[Written]:
+        assert self._old is not None
+        files = [file for file in written(self._start) if file not in self._old]
+        return [file for file in files if _may_hold_tensors(file.path)]
+
+    def _is_wanted(self, file: Written) -> bool:
+        paths = [Path(os.path.realpath(path)) for path in self._wanted]
+        return any(file.path.is_relative_to(path) for path in paths)
+
+    def _keep(self, index: int) -> None:
+        """One rank of each machine copies. The others wait, so that they overwrite nothing."""
+        try:
+            self._start.file("copying", socket.gethostname()).touch(exist_ok=False)
+        except FileExistsError:
+            while not self._mark.exists():
+                time.sleep(POLL)
+            return
+        try:
+            before = None
+            while (now := self._new()) != before:
+                before = now
+                time.sleep(_QUIET)
+            freeze(self._start, self._start.path.name)
+        finally:
+            send(self._mark, index)
+
+
+def _may_hold_tensors(path: Path) -> bool:
+    if path.suffix.lower() in _OTHER_RESULTS or "tfevents" in path.name:
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(512)
+        try:
+            return "\0" in codecs.getincrementaldecoder("utf-8")().decode(head)
+        except UnicodeDecodeError:
+            return True
+    return False

@@ -1,0 +1,279 @@
+"""Writes down the steps that a run takes, so that they can be held against another run's.
+
+The owner of a recorder passes on to it what the recorder tells. It only reads, and a measurement
+that fails is left out.
+"""
+
+from __future__ import annotations
+
+import gc
+import pickle
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, lr_scheduler
+
+from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.tensors import version
+from funcgrad.pytorch.where import here
+from funcgrad.record.entries import Picked, Read
+from funcgrad.record.listener import Listener
+from funcgrad.record.passes import optional
+from funcgrad.record.recorder import Recorder
+from funcgrad.record.trial import Trials
+from funcgrad.runs.events import Batch, Update
+from funcgrad.runs.history import Entries, Setting, TakenStep, Trial, WeightUpdate
+from funcgrad.runs.inputs import Inputs, together
+from funcgrad.state.randomness import global_states
+
+_FIRST, _LAST = 16, 32
+"""How many steps are kept from the beginning of a run, and from its end."""
+_COUNTS = ("last_epoch", "num_bad_epochs", "cooldown_counter", "best")
+
+
+@dataclass
+class _Passes:
+    """What has run since the last update."""
+
+    start: Picked
+    versions: int
+    random: tuple[int, ...]
+    module: nn.Module | None = None
+    inputs: Inputs = field(default_factory=Inputs)
+    batch: Batch | None = None
+    has_backward: bool = False
+
+
+class HistoryLog(Listener):
+    def __init__(
+        self,
+        recorder: Recorder,
+        tensors: Callable[[], Mapping[str, Tensor]],
+        read: Read = local_tensor,
+        is_script: bool = False,
+    ) -> None:
+        """`tensors` gives the weights and buffers. A script also has samples and schedulers."""
+        self.count = 0
+        self._recorder, self._tensors, self._read = recorder, tensors, read
+        self._is_script = is_script
+        self._steps: list[TakenStep] = []
+        self._passes: _Passes | None = None
+        self._trials = Trials()
+        self._waiting: dict[str, Tensor] = {}
+        """The weights that have been handed their gradients, and are not yet written."""
+        self._events_seen = 0
+        self._batch: Batch | None = None
+        self._begun: set[int] = set()
+        """The loaders that have begun an epoch since the last update."""
+        self._schedulers: list[weakref.ref[Any]] = []
+        self._looked_for: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+    def steps(self, has_ended: bool = False) -> tuple[TakenStep, ...]:
+        if not self._steps:
+            return ()
+        with self._measuring():
+            self._read_events()
+            if has_ended:
+                passes = self._passes or self._begin()
+                self._steps[-1] = replace(self._steps[-1], end=passes.start.entries())
+        return tuple(self._steps)
+
+    def module_called(self, module: nn.Module, arguments: Any) -> None:
+        if not torch.is_grad_enabled() or (self._passes and not self._is_script):
+            return
+        with self._measuring():
+            passes = self._current()
+            passes.module = module if passes.module is None else passes.module
+            if self._is_script and module is passes.module:
+                given = [local_tensor(t) for t in tensors_in(arguments)]
+                given = [t for t in given if t.layout == torch.strided and not t.is_nested]
+                if given:
+                    passes.inputs.note(given[0])
+
+    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
+        with self._measuring():
+            passes = self._passes or self._current()
+            self._read_events()
+            passes.batch, passes.has_backward = self._batch, True
+
+    def gradients_handed(
+        self, weights: Mapping[str, Tensor], optimizer: Optimizer | None, scale: float, call: int
+    ) -> None:
+        if call:
+            self.weights_updated(weights, optimizer)
+        with self._measuring():
+            names = {id(tensor): name for name, tensor in reversed([*self._tensors().items()])}
+            own = {names[id(w)]: w for w in weights.values() if id(w) in names}
+            own = {name: weight for name, weight in own.items() if weight.grad is not None}
+            if own:
+                self._enter_step(own, call)
+                self._note_updates(own, optimizer, scale, call)
+
+    def weights_updated(self, weights: Mapping[str, Tensor], optimizer: Optimizer | None) -> None:
+        waiting, self._waiting = self._waiting, {}
+        if not waiting:
+            return
+        with self._measuring():
+            step, after = self._steps[-1], Picked(waiting, self._read).entries()
+            moved = {k: replace(step.updates[k], after=own) for k, own in after.items()}
+            self._steps[-1] = replace(step, updates={**step.updates, **moved})
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        was_busy, self._recorder.is_busy = self._recorder.is_busy, True
+        try:
+            with optional("write down the step"), unobserved():
+                yield
+        finally:
+            self._recorder.is_busy = was_busy
+
+    def _current(self) -> _Passes:
+        """A script may try its model out, and only then load a checkpoint."""
+        passes = self._passes
+        if passes is None or not (passes.has_backward or passes.versions == self._versions()):
+            passes = self._passes = self._begin()
+        return passes
+
+    def _begin(self) -> _Passes:
+        # Until the first update no weight has a wider value, and to ask for one would make it.
+        start = Picked(self._tensors(), self._read if self._steps else local_tensor)
+        return _Passes(start, self._versions(), self._random())
+
+    def _versions(self) -> int:
+        weights = (t for t in self._tensors().values() if isinstance(t, nn.Parameter))
+        return hash(tuple((id(w), version(w)) for w in weights if not w.is_inference()))
+
+    def _random(self) -> tuple[int, ...]:
+        device = next((tensor.device for tensor in self._tensors().values()), torch.device("cpu"))
+        states = (s.numpy() if isinstance(s, Tensor) else s for s in global_states(device))
+        return tuple(zlib.crc32(pickle.dumps(state)) for state in states)
+
+    def _read_events(self) -> None:
+        events = self._recorder.events
+        for event in events[self._events_seen :]:
+            if isinstance(event, Batch):
+                self._batch = event
+                self._begun |= set() if event.number else {event.loader}
+            elif isinstance(event, Update) and event.is_skipped and self._steps:
+                self._steps[-1] = replace(self._steps[-1], is_skipped=True)
+        self._events_seen = len(events)
+
+    def _enter_step(self, weights: Mapping[str, Tensor], call: int) -> None:
+        """A step lasts until some weight is updated again."""
+        self._read_events()
+        last = self._steps[-1] if self._steps else None
+        if last is not None and last.updates.keys().isdisjoint(weights):
+            more = [] if self._passes is None else [self._passes.inputs]
+            self._steps[-1] = replace(last, inputs=together([last.inputs, *more]))
+            self._passes = None
+            return
+        passes, self._passes = self._passes or self._begin(), None
+        start, random = passes.start.entries(), self._random()
+        begins_epoch = passes.batch is not None and passes.batch.loader in self._begun
+        # A DataLoader draws a seed for each epoch, whether or not anything uses it.
+        earlier = passes.random if last is None or begins_epoch else last.random
+        drew = frozenset(i for i, own in enumerate(random) if earlier[i : i + 1] != (own,))
+        if last is not None:
+            self._steps[-1] = replace(last, end=start)
+        self.count += not call
+        self._begun.clear()
+        number = self._recorder.updates.counter.number if self._is_script else self.count
+        self._steps.append(
+            TakenStep(
+                self.count, number, {}, start, {}, call, passes.inputs, passes.batch, begins_epoch,
+                random, drew, self._recorder.flow.loss_scale,
+            )
+        )  # fmt: skip
+        del self._steps[_FIRST:-_LAST]
+
+    def _note_updates(
+        self, weights: Mapping[str, Tensor], optimizer: Optimizer | None, scale: float, call: int
+    ) -> None:
+        grads = {name: w.grad for name, w in weights.items() if w.grad is not None}
+        gradients = Picked(grads, self._read).entries()
+        before, where = Picked(weights, self._read).entries(), here()
+        updates = {}
+        for name in (name for name in before if name in gradients):
+            unscaled = gradients[name]
+            if scale != 1:
+                unscaled = replace(unscaled, values=[value / scale for value in unscaled.values])
+            updates[name] = WeightUpdate(before[name], unscaled, before[name], where=where)
+        step = self._steps[-1]
+        if optimizer is not None:
+            updates = self._with_optimizer(updates, weights, optimizer, call)
+            step = replace(step, schedulers={**step.schedulers, **self._scheduled(optimizer)})
+        self._steps[-1] = replace(step, updates={**step.updates, **updates})
+        self._waiting |= {name: weights[name] for name in updates}
+
+    def _with_optimizer(
+        self,
+        updates: Mapping[str, WeightUpdate],
+        weights: Mapping[str, Tensor],
+        optimizer: Optimizer,
+        call: int,
+    ) -> dict[str, WeightUpdate]:
+        names = {id(weights[name]): name for name in updates}
+        trials: dict[str, Trial] = {}
+        if not call:
+            with optional("try the optimizer on made-up gradients"):
+                trials = self._trials.step(optimizer, names, self.count)
+        found = {}
+        for group in optimizer.param_groups:
+            settings = {key: _setting(value) for key, value in group.items() if key != "params"}
+            for name in (names[id(weight)] for weight in group["params"] if id(weight) in names):
+                found[name] = replace(
+                    updates[name],
+                    optimizer=type(optimizer).__name__,
+                    settings=settings,
+                    state=self._state(optimizer.state.get(weights[name], {})),
+                    trial=trials.get(name),
+                )
+        return found
+
+    def _state(self, state: Mapping[str, Any]) -> dict[str, Entries]:
+        numbers = {k: Entries([float(v)]) for k, v in state.items() if isinstance(v, int | float)}
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        return numbers | Picked(tensors, self._read).entries()
+
+    def _scheduled(self, optimizer: Optimizer) -> dict[str, float]:
+        if self._is_script and optimizer not in self._looked_for:
+            self._looked_for.add(optimizer)
+            made = (o for o in gc.get_objects() if issubclass(type(o), lr_scheduler.LRScheduler))
+            self._schedulers = list(map(weakref.ref, made))
+        counts: dict[str, float] = {}
+        for scheduler in (ref() for ref in self._schedulers):
+            own = getattr(scheduler, "optimizer", None)
+            if getattr(own, "param_groups", None) is optimizer.param_groups:
+                for name, count in _counts_of(scheduler).items():
+                    counts[name] = counts.get(name, 0) + count  # They come in no fixed order.
+        return counts
+
+
+def _counts_of(scheduler: Any) -> dict[str, float]:
+    """Those that its later rates depend on."""
+    counts = {key: getattr(scheduler, key, None) for key in _COUNTS}
+    if isinstance(scheduler, lr_scheduler.ExponentialLR | lr_scheduler.ReduceLROnPlateau):
+        del counts["last_epoch"]
+    elif isinstance(scheduler, lr_scheduler.StepLR):
+        counts["last_epoch"] = scheduler.last_epoch % scheduler.step_size
+    kind = type(scheduler).__name__
+    return {f"{kind}.{key}": n for key, n in counts.items() if isinstance(n, int | float)}
+
+
+def _setting(value: Any) -> Setting:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return float(value)
+    if isinstance(value, tuple | list):
+        items = [_setting(item) for item in value]
+        return tuple(item for item in items if isinstance(item, float))
+    if isinstance(value, bool | str):
+        return value
+    return float(value) if isinstance(value, int | float) else None
