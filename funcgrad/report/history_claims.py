@@ -17,7 +17,7 @@ _SCHEDULER = (
 CLAIMS: dict[str, tuple[str, ...]] = {
     "data starts again": (
         "in {when}, {route} starts its data again, and {other} goes on where it was.",
-        _SKIP,
+        "Compare how the two count the batches that they have taken.",
     ),
     "samples of another step": (
         "in {when}, {route} has the samples that {other} has in step {twin}.",
@@ -106,6 +106,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "{counter} is {our_count:g} in {route} where it goes on, and {their_count:g} in {other}.",
         _SCHEDULER,
     ),
+    "save the place": ("", _SKIP),
     "save the scheduler": ("", "Save what the rate is computed from, such as the step's number."),
 }
 
@@ -147,7 +148,7 @@ _WHY = {
     "other weights": "they start from other weights",
     "other samples": "they have other samples",
     "other draws": "they draw other random numbers",
-    "rounding": "rounding has moved their weights too far apart",
+    "rounding": "their weights are too far apart by then",
 }
 
 

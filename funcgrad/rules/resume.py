@@ -21,6 +21,7 @@ from funcgrad.runs.history import Entries, History, TakenStep
 NAMES = ("the resumed run", "the unbroken run")
 _STEPWISE = ("StepLR", "MultiStepLR", "ReduceLROnPlateau")
 """Their rate stays the same for long, and then drops by what they have counted."""
+_OF_THE_DATA = ("data starts again", "samples of another step", "other samples")
 Named = tuple[Difference, Sequence[str]]
 Tensors = Mapping[str, tuple[Entries, Entries]]
 
@@ -40,15 +41,28 @@ def check(ranks: Sequence[tuple[History, History]], seen_at: int, tolerance: flo
         pairs = same_steps.in_step(ours, theirs, origin.index - ours[0].index)
         if pairs:
             lost = [*_not_restored(*pairs[0], theirs[0], terms)]
-            result = same_steps.check(pairs, theirs, terms)
-            findings = [_on_rank(own, rank) for own in _together(lost, result)]
+            result = same_steps.check([_same_trials(*pair) for pair in pairs], theirs, terms)
+            findings = [_placed(own, rank) for own in _together(lost, result)]
             claim = "resumes, at random" if result.parted else "resumes"
             facts = {"steps": result.span if result.steps else f"step {origin.number}"}
             outcomes.append(Outcome(tuple(findings), claim, facts))
     return max(outcomes, key=lambda own: max((2 - f.is_warning for f in own.findings), default=0))
 
 
-def _on_rank(finding: Finding, rank: int) -> Finding:
+def _same_trials(ours: TakenStep, theirs: TakenStep) -> tuple[TakenStep, TakenStep]:
+    """A checkpoint has no state for the trials. One class of optimizer has one formula, though."""
+    updates = {}
+    for name, own in ours.updates.items():
+        other = theirs.updates.get(name, own)
+        updates[name] = replace(
+            own, trial=other.trial if own.optimizer == other.optimizer else None
+        )
+    return replace(ours, updates=updates), theirs
+
+
+def _placed(finding: Finding, rank: int) -> Finding:
+    if finding.claims[0] in _OF_THE_DATA:
+        finding = replace(finding, claims=(*finding.claims, "save the place"))
     return replace(finding, where=f"{finding.where}, on rank {rank}") if rank else finding
 
 
@@ -58,7 +72,7 @@ def _together(lost: Sequence[Finding], result: Result) -> list[Finding]:
     if all(own.is_warning for own in lost):
         later = result.findings
     else:
-        news = ("data starts again", "samples of another step", "other samples", "other rate")
+        news = (*_OF_THE_DATA, "other rate")
         later = [own for own in result.findings if own.claims[0] in set(news) - claims]
     if "other rate" in {*claims, *(own.claims[0] for own in later)}:
         counts = [own for own in lost if own.claims[0] == "scheduler differs"]

@@ -53,8 +53,8 @@ def without_loader(first, accum=3):
     torch.manual_seed(0)
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    x, y = points()[first : first + 12]
-    for _ in range(2):
+    for start in (first, first + 12):
+        x, y = points()[start : start + 12]
         for part in zip(x.chunk(accum), y.chunk(accum), strict=True):
             (cross_entropy(model, *part) / 3).backward()
         optimizer.step()

@@ -21,7 +21,7 @@ from tests.audit.loops import points
 pytestmark = pytest.mark.usefixtures("project")
 
 
-def train(resumes=False, bug="", saves=(5,), shuffle=False, dropout=0.0, save=torch.save):
+def train(resumes=False, bug="", saves=(5,), shuffle=False, dropout=0.0, save=None):
     """Epochs have 12 steps."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(dropout), nn.Linear(8, 3))
@@ -48,7 +48,8 @@ def train(resumes=False, bug="", saves=(5,), shuffle=False, dropout=0.0, save=to
             Path("log.txt").write_text(f"step {step}\n" * 100)
             if step in saves:
                 state = {name: part.state_dict() for name, part in parts.items()}
-                save(state | {"step": step, "random": torch.get_rng_state()}, "last.pt")
+                state |= {"step": step, "random": torch.get_rng_state()}
+                (save or torch.save)(state, "last.pt")
 
 
 def load(parts, bug):
@@ -171,7 +172,7 @@ def test_no_checkpoint_that_a_step_follows(saves):
 def test_a_second_command_that_fails_costs_only_its_check():
     report = funcgrad.audit(train, resume=partial(torch.load, "elsewhere.pt"), progress=len)
     assert report.checks["resume"].status == "skipped"
-    assert "elsewhere.pt" in " ".join(report.notes)
+    assert "FileNotFoundError" in " ".join(report.notes)
 
 
 @pytest.mark.parametrize(
@@ -187,3 +188,25 @@ def test_a_second_command_that_fails_costs_only_its_check():
 def test_the_checkpoint_that_a_command_names(options, paths):
     first = ["python", "train.py", "--load", "pretrained.pt"]
     assert named_checkpoints([*first, *options.split()], first) == paths
+
+
+TORCHRUN = "torchrun --standalone --nproc-per-node 2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "checkpoint", "words"),
+    [
+        ("python resumable.py trainer", "out/checkpoint-10", ""),
+        ("python resumable.py trainer --bug", "out/checkpoint-5", "has no state"),
+        ("python resumable.py lightning --every 0", "out/last.ckpt", ""),
+        ("python resumable.py lightning", "out/last.ckpt", "starts its data again"),
+        (f"{TORCHRUN} resumable.py sharded", "out/last", ""),
+        (f"{TORCHRUN} resumable.py sharded --bug", "out/last", "(exp_avg) of '0.weight'"),
+    ],
+)
+def test_the_checkpoints_of_libraries(command, checkpoint, words):
+    report = funcgrad.audit(command.split(), resume=[*command.split(), "--resume", checkpoint])
+    assert report.checks["resume"].status == ("failed" if words else "passed"), report
+    assert not words or words in " ".join(about_resuming(report.causes))
+    assert not Path("out").exists()
