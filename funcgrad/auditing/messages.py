@@ -50,6 +50,14 @@ class Piece(NamedTuple):
     key: str
 
 
+class Checkpoint(NamedTuple):
+    name: str
+    """Under which the files of that moment are kept."""
+    seen_at: int
+    """The index of the first step at which they were there."""
+    files: tuple[str, ...]
+
+
 Feed = Mapping[Slot, tuple[Sample, ...]]
 Weights = Mapping[str, Sequence[Piece]]
 

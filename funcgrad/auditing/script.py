@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from funcgrad.auditing.error import ScriptError, Unfit
 from funcgrad.auditing.folder import Start, receive, send
 from funcgrad.auditing.isolation.changes import start_from
-from funcgrad.auditing.messages import Feed, Plan, Weights
+from funcgrad.auditing.messages import Checkpoint, Feed, Plan, Weights
 from funcgrad.auditing.step import Step
 from funcgrad.rules.ranks import split_by_hand
 from funcgrad.runs.request import Intervention, Request
@@ -39,13 +39,6 @@ class Setting:
     interventions: tuple[Intervention, ...]
     announce: Callable[[str], None]
     numbers: Iterator[int]
-
-
-class Checkpoint(NamedTuple):
-    name: str
-    """Under which the files of that moment are kept."""
-    index: int
-    """Of the first step at which they were there."""
 
 
 @dataclass
@@ -125,7 +118,7 @@ class Script:
                 raise Unfit(receive(start.files("unfit")[0])) from None
             raise
         if marks := start.files("checkpoint"):
-            self.checkpoint = Checkpoint(start.path.name, receive(marks[0]))
+            self.checkpoint = receive(marks[0])
         records = [receive(path) for path in start.files("step")]
         # A rank that was stopped in a later step has only left what it knew at the audited one.
         answers = {path.suffix: path for path in (*start.files("so-far"), *start.files("after"))}

@@ -11,6 +11,7 @@ from funcgrad.auditing.error import ScriptError
 from funcgrad.auditing.inside.checkpoints import STEPS_AFTER
 from funcgrad.auditing.script import Launcher, Script
 from funcgrad.auditing.step import paired_histories
+from funcgrad.report.tables import listing
 from funcgrad.rules import resume
 from funcgrad.runs.finding import Outcome
 
@@ -35,18 +36,19 @@ def named_checkpoints(words: Sequence[str], first: Sequence[str]) -> tuple[str, 
 def resumed(script: Script, launcher: Launcher) -> tuple[Outcome, list[str]]:
     """With notes. The script has had its first start, which went on to a checkpoint."""
     unbroken = script.first_run
-    if script.checkpoint is None:
-        steps = max((own.history[-1].number for own in unbroken.recorded if own.history), default=0)
-        steps = steps or len({update.step for update in unbroken.recordings[0].updates})
-        return Outcome(claim="no checkpoint", facts={"steps": steps}, is_skipped=True), []
+    if script.checkpoint is None or not all(unbroken.histories):
+        return Outcome(claim="no checkpoint", is_skipped=True), []
+    notes = [
+        f"The second command was started when {listing(script.checkpoint.files)} had been written."
+    ]
     setting = replace(script.setting, step=1, through=STEPS_AFTER)
     second = Script(launcher, setting, "the second command", base=script.checkpoint.name)
     try:
         second.run_first()
     except ScriptError as error:
-        return Outcome(claim="resume fails", is_skipped=True), [str(error)]
+        return Outcome(claim="resume fails", is_skipped=True), [*notes, str(error)]
     ranks = paired_histories(second.first_run, unbroken)
     if not ranks or not ranks[0][0][0].updates.keys() & ranks[0][1][0].start.keys():
-        return Outcome(claim="no shared weights", is_skipped=True), []
-    unit = max(update.unit for update in unbroken.recordings[0].updates)
-    return resume.check(ranks, script.checkpoint.index, max(_SAME_CODE, 8 * unit)), []
+        return Outcome(claim="no shared weights", is_skipped=True), notes
+    unit = max((update.unit for update in unbroken.recordings[0].updates), default=0.0)
+    return resume.check(ranks, script.checkpoint.seen_at, max(_SAME_CODE, 8 * unit)), notes

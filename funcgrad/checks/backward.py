@@ -18,8 +18,8 @@ from funcgrad.checks.examine import (
     allowed_sentences,
     examine,
     switched_off,
-    worded,
 )
+from funcgrad.checks.wording import worded
 from funcgrad.inputs.arguments import require_function, trainable
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.autograd import custom_function

@@ -19,17 +19,22 @@ from funcgrad.checks.examine import (
     route_sources,
     switched_off,
 )
+from funcgrad.checks.routes_steps import working_tolerance
+from funcgrad.checks.wording import worded
 from funcgrad.inputs.arguments import Names, Route, require_count, require_function
 from funcgrad.inputs.batch import private_copy
 from funcgrad.judge.experiments import run_experiments
 from funcgrad.judge.rules import over_training
 from funcgrad.replay.nudge import nudge_
-from funcgrad.report.data import Drift, Report
+from funcgrad.report.check_details import headline_of
+from funcgrad.report.data import Drift, Report, Verdict
 from funcgrad.report.progress import progress_bar
 from funcgrad.report.tables import figure
+from funcgrad.rules import same_steps
+from funcgrad.runs.history import History
 from funcgrad.runs.measure import sketch, unit_roundoff
 from funcgrad.runs.ratio import ratio
-from funcgrad.runs.request import Request
+from funcgrad.runs.request import WORKING, Request
 from funcgrad.runs.run import first_run
 from funcgrad.sources.route import RouteSource
 from funcgrad.state.interrupts import interruptible
@@ -52,7 +57,10 @@ class _Training:
         self._sources, self._batches, self._optimizer, self._bar = sources, batches, optimizer, bar
         self._allow, self._params = allow, list(sources[0].params.values())
         # Under autocast the rounding that matters is coarser than the weights' own.
-        self._size = 2 * run_experiments(pair_of(*sources)).evidence.unit
+        first = run_experiments(pair_of(*sources))
+        self._size = 2 * first.evidence.unit
+        self._routes_step = all(run.history for run in first.runs) and "update" not in allow
+        self._histories: dict[int, History] = {}
 
     def run(self, side: int, visit: Callable[[int], None], seed: int | None = None) -> None:
         """Train on copies. `visit` gets each step's number before it, and one more at the end.
@@ -86,7 +94,22 @@ class _Training:
                 self._bar.update()
             visit(len(self._batches))
 
-        first_run(replace(source, route=train), Request().under(*switched_off(self._allow)))
+        keeps_history = self._routes_step and seed is None and side not in self._histories
+        request = (WORKING if keeps_history else Request()).under(*switched_off(self._allow))
+        run = first_run(replace(source, route=train), request)
+        if keeps_history:
+            self._histories[side] = run.history
+
+    def compare_steps(self) -> same_steps.Result:
+        """Routes with optimizers of their own may differ in what only later steps show."""
+        theirs, ours = (self._by_batch(self._histories.get(side, ())) for side in (0, 1))
+        terms = same_steps.Terms(("route B", "route A"), working_tolerance(self._size / 2))
+        return same_steps.check(same_steps.in_step(ours, theirs), theirs, terms)
+
+    def _by_batch(self, history: History) -> History:
+        """A batch may have several updates: the route's, and then that of `optimizer`."""
+        batches = len(self._batches)
+        return [replace(s, number=(s.index - 1) * batches // history[-1].index) for s in history]
 
     def path(self, side: int, seed: int | None = None) -> list[Tensor]:
         """A sketch of the weights after each step."""
@@ -210,7 +233,13 @@ def check_drift(
     drift = Drift(
         tuple(distance), tuple(control), parts_at, tuple((s, r.verdict) for s, r in reports)
     )
-    return _report(reports, drift)
+    report, steps_taken = _report(reports, drift), training.compare_steps()
+    if all(own.ok for _, own in reports) and steps_taken.findings:
+        fault = steps_taken.findings[0]
+        summary = f"{headline_of(fault.code, fault.claims, fault.facts)}."
+        report = replace(report, verdict=Verdict.MISMATCH, summary=summary, causes=(worded(fault),))
+        return replace(report, notes=report.notes[:1])
+    return report
 
 
 def _report(reports: list[tuple[int, Report]], drift: Drift) -> Report:

@@ -49,6 +49,9 @@ def with_steps(report: Report, judgement: Judgement, may_differ: bool) -> Report
         if counts[0] != counts[1]:
             line = f"The updates after step {min(counts)}, which only one route takes."
             report = replace(report, unchecked=(*report.unchecked, line))
+    elif not may_differ and all(Recording(run.events).updates for run in working):
+        line = "The updates: one route's optimizers step no parameter of model itself."
+        report = replace(report, unchecked=(*report.unchecked, line))
     return _with_rules(report, seen, pair.names)
 
 
@@ -121,8 +124,9 @@ def _with_rules(report: Report, seen: Sequence[list[Finding]], names: Sequence[s
     causes = report.causes
     if nans:
         summary = f"{headline_of(nans[0].code, nans[0].claims, nans[0].facts)}."
+        # A NaN in a later gradient comes from these weights.
+        causes = (*map(worded, nans), *(() if report.verdict is Verdict.NONFINITE else causes))
         report = replace(report, verdict=Verdict.NONFINITE, summary=summary)
-        causes = tuple(map(worded, nans))
     elif [cause.code for cause in causes] == ["update"]:
         causes = (*map(worded, one_sided), *causes)
     named = {cause.code for cause in causes}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from funcgrad.runs.measure import on_host, unit_roundoff
 from funcgrad.runs.shards import Part, part_of
 from funcgrad.summation.formats import as_real
 
-K = TypeVar("K")
 Read = Callable[[Tensor], Tensor]
 """Gives this rank's values of a tensor."""
 
@@ -28,12 +26,12 @@ _COUNT = 128
 class Picked:
     """The entries stay on their devices until they are asked for. Use it under `unobserved()`."""
 
-    def __init__(self, tensors: Mapping[K, Tensor], read: Read = local_tensor) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], read: Read = local_tensor) -> None:
         readable = {key: tensor for key, tensor in tensors.items() if _is_readable(tensor)}
         self._values = [_pick(read(t).detach(), part_of(t)) for t in readable.values()]
         self._kinds = {key: (tuple(t.shape), _unit(t.dtype)) for key, t in readable.items()}
 
-    def entries(self) -> dict[K, Entries]:
+    def entries(self) -> dict[str, Entries]:
         moved = zip(self._kinds.items(), on_host(self._values), strict=True)
         return {key: Entries(array("d", own.tolist()), *kind) for (key, kind), own in moved}
 

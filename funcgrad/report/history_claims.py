@@ -137,7 +137,7 @@ DETAILS = {
     "as that does",
     "resumes, at random": "the resumed run has the weights, state and rates of the unbroken one, "
     "in {steps}",
-    "no checkpoint": "in {steps} steps, the script wrote no checkpoint that another step followed",
+    "no checkpoint": "the script ended or ran out of time before a step after a checkpoint",
     "another checkpoint": "the second command goes on from a later checkpoint than the one that "
     "the first had written; name that one, or move older runs' checkpoints away",
     "resume fails": "the second command took no step",

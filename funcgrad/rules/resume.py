@@ -6,7 +6,7 @@ A checkpoint is a copy, so at the first step every number must be the same, bit 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -103,7 +103,7 @@ def _goes_on_from(first: TakenStep, unbroken: History, seen_at: int) -> TakenSte
 
 def _is_from_elsewhere(ours: TakenStep, theirs: TakenStep) -> bool:
     """As when the command finds the later checkpoint of a real run."""
-    counts = [own for key, own in _states(ours, theirs).items() if key.startswith("step of ")]
+    counts = [own for (key, _), own in _states(ours, theirs).items() if key == "step"]
     is_later = bool(counts) and all(a.values[0] > b.values[0] + 1 for a, b in counts)
     return is_later and not any(are_equal(a, b) for a, b in _weights(ours, theirs, True).values())
 
@@ -113,9 +113,10 @@ def _weights(ours: TakenStep, theirs: TakenStep, only_trained: bool = False) -> 
     return {name: (ours.start[name], theirs.start[name]) for name in names}
 
 
-def _states(ours: TakenStep, theirs: TakenStep) -> Tensors:
+def _states(ours: TakenStep, theirs: TakenStep) -> dict[tuple[str, str], tuple[Entries, Entries]]:
+    """By key and weight."""
     return {
-        f"{key} of {name}": (own, theirs.updates[name].state[key])
+        (key, name): (own, theirs.updates[name].state[key])
         for name, update in ours.updates.items()
         for key, own in update.state.items()
         if name in theirs.updates and key in theirs.updates[name].state
@@ -148,12 +149,12 @@ def _other_weights(ours: TakenStep, theirs: TakenStep, beginning: TakenStep) -> 
         if all(k in first and are_equal(own, first[k]) for k, (own, _) in tensors.items()):
             yield Difference("weights lost", {"what": what}), list(tensors)
         else:
-            yield _changed(tensors, what), list(tensors)
+            yield _changed(tensors.values(), what), list(tensors)
 
 
-def _changed(tensors: Tensors, what: str) -> Difference:
-    facts = {"what": what, "gap": gap(joined(tensors.values()))}
-    pairs = [pair for own in tensors.values() for pair in paired(*own)]
+def _changed(tensors: Collection[tuple[Entries, Entries]], what: str) -> Difference:
+    facts = {"what": what, "gap": gap(joined(tensors))}
+    pairs = [pair for own in tensors for pair in paired(*own)]
     ours, theirs = torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1)
     for name in ("bfloat16", "float16", "float32"):
         if torch.equal(ours, theirs.to(getattr(torch, name)).double()):
@@ -167,14 +168,12 @@ def _other_optimizer(ours: TakenStep, theirs: TakenStep) -> Iterator[Named]:
     if lost:
         facts = {"keys": next(iter(lost.values())), "more": ["load the optimizer"]}
         yield Difference("state lost", facts), list(lost)
-    changed, keys, names = {}, {}, {}
-    for name, (a, b) in both.items():
-        for key in a.state.keys() & b.state.keys() if name not in lost else ():
-            if not are_equal(a.state[key], b.state[key]):
-                changed[f"{key} of {name}"] = a.state[key], b.state[key]
-                keys[key] = names[name] = None
+    changed = {k: own for k, own in _states(ours, theirs).items() if not are_equal(*own)}
+    changed = {(key, name): own for (key, name), own in changed.items() if name not in lost}
     if changed:
-        yield _changed(changed, f"optimizer state ({', '.join(sorted(keys))}) of"), list(names)
+        kinds = ", ".join(sorted({key for key, _ in changed}))
+        names = list(dict.fromkeys(name for _, name in changed))
+        yield _changed(changed.values(), f"optimizer state ({kinds}) of"), names
     settings = {
         k: own for k, (a, b) in both.items() if (own := other_setting(a.settings, b.settings))
     }

@@ -153,6 +153,7 @@ def stepping(make=torch.optim.Adam, accum=1, seed=0, dropout=0.0, bug="", loss_f
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -184,6 +185,7 @@ def test_what_another_step_has_made_different_is_named(bug, step, words):
     assert words in report.causes[0].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "other", "words"),
     [

@@ -105,6 +105,7 @@ def in_the_background(state, path):
     time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
@@ -121,6 +122,7 @@ def test_a_correct_resume(options, steps):
     assert f"takes steps {steps}" in report.checks["resume"].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "words"),
     [
@@ -146,7 +148,8 @@ def test_what_a_resume_loses_is_named(bug, words):
     assert words in about_resuming(report.causes)[0], report
 
 
-def test_shuffled_data_that_starts_again():
+def test_shuffled_data_with_and_without_its_place():
+    assert audited(shuffle=True, saves=(17,)).checks["resume"].status == "passed"
     report = audited(bug="data again", shuffle=True, saves=(17,))
     assert "starts its data again" in about_resuming(report.causes)[0]
 
@@ -161,11 +164,12 @@ def test_other_random_numbers_are_a_warning(options):
     assert not about_resuming(report.causes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves", [(), (24,)])
 def test_no_checkpoint_that_a_step_follows(saves):
     report = audited(saves=saves)
     assert report.checks["resume"].status == "skipped"
-    assert "in 24 steps" in report.checks["resume"].detail
+    assert "after a checkpoint" in report.checks["resume"].detail
     assert not report.ok
 
 

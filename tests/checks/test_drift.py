@@ -74,3 +74,28 @@ def test_bad_input(batches, optimizer, words):
 def test_autocast_is_rounding():
     autocast = torch.autocast("cpu", torch.bfloat16)
     assert drift(accumulated(autocast(mean_loss))).verdict == "rounding"
+
+
+@pytest.mark.parametrize("drops_at", [4, 3])
+def test_routes_with_schedules_of_their_own(drops_at):
+    model, batch = classifier()
+
+    def stepping(route, milestone):
+        optimizer = torch.optim.Adam(model.parameters())
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [milestone])
+
+        def step(model, batch):
+            route(model, batch)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+
+        return step
+
+    routes = stepping(full(), 4), stepping(accumulated(), drops_at)
+    with unchanged(model):
+        report = funcgrad.check_drift(model, *routes, [batch] * 6, optimizer=SGD)
+    if drops_at == 4:
+        assert report.ok, report
+    else:
+        assert report.summary == "in step 3, route B has another learning rate than route A."

@@ -16,11 +16,13 @@ from pathlib import Path
 
 from funcgrad.auditing.folder import Start, receive, send
 from funcgrad.auditing.isolation.changes import Written, freeze, written
+from funcgrad.auditing.messages import Checkpoint
 from funcgrad.auditing.processes import POLL
 
 STEPS_AFTER = 3
 _QUIET = 0.5
 """Seconds without a change, after which a writer in the background is taken to have finished."""
+_PATIENCE = 600.0
 _OTHER_RESULTS = (
     *(".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf", ".mp4", ".wav"),
     *(".wandb", ".db", ".db-wal", ".db-shm", ".sqlite", ".arrow", ".parquet", ".so", ".o"),
@@ -37,7 +39,7 @@ class Checkpoints:
     def has_enough(self, index: int) -> bool:
         """Whether the steps up to this one include enough after a checkpoint."""
         marks = self._start.files("checkpoint")
-        return bool(marks) and index >= receive(marks[0]) + STEPS_AFTER - 1
+        return bool(marks) and index >= receive(marks[0]).seen_at + STEPS_AFTER - 1
 
     def look(self, index: int, least_size: int) -> None:
         """In the step with this index. A checkpoint has at least `least_size` bytes."""
@@ -61,8 +63,8 @@ class Checkpoints:
         return [file for file in files if _may_hold_tensors(file.path)]
 
     def _is_wanted(self, file: Written) -> bool:
-        paths = [Path(os.path.realpath(path)) for path in self._wanted]
-        return any(file.path.is_relative_to(path) for path in paths)
+        """A command may name a folder, or leave out the ending."""
+        return str(file.path).startswith(tuple(map(os.path.realpath, self._wanted)))
 
     def _keep(self, index: int) -> None:
         """One rank of each machine copies. The others wait, so that they overwrite nothing."""
@@ -72,14 +74,14 @@ class Checkpoints:
             while not self._mark.exists():
                 time.sleep(POLL)
             return
-        try:
-            before = None
-            while (now := self._new()) != before:
-                before = now
-                time.sleep(_QUIET)
-            freeze(self._start, self._start.path.name)
-        finally:
-            send(self._mark, index)
+        files: list[Written] = []
+        deadline = time.monotonic() + _PATIENCE
+        while files != self._new() and time.monotonic() < deadline:
+            files = self._new()
+            time.sleep(_QUIET)
+        name = self._start.path.name
+        freeze(self._start, name)
+        send(self._mark, Checkpoint(name, index, tuple(os.path.relpath(f.path) for f in files)))
 
 
 def _may_hold_tensors(path: Path) -> bool:
