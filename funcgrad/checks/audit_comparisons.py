@@ -221,7 +221,7 @@ def _compare_steps(
     terms = same_steps.Terms(
         (script.name, reference.name),
         working_tolerance(unit),
-        draws_alike=False,
+        gradients_differ="switched off" if script.calm or reference.calm else "",
         overwritten_at=script.setting.step,
     )
     results = [

@@ -66,6 +66,10 @@ def with_difference(report: Report, result: Result, judged_step: int) -> Report:
     is_gradient = fault.claims[0] == "other gradient"
     if is_gradient and not report.ok:
         return report
+    if is_gradient and (fault.facts["step"], fault.facts["call"]) == (judged_step, 0):
+        # The judge has passed this very gradient, and knows more: of ties, for example.
+        lines = left_open((judged_step, "judged"), "")
+        return replace(report, unchecked=(*report.unchecked, *lines))
     is_earlier = fault.facts["step"] < judged_step
     if report.verdict is Verdict.MISMATCH and not is_earlier:
         return replace(report, causes=(*report.causes, worded(fault)))

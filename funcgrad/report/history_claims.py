@@ -148,6 +148,8 @@ _WHY = {
     "other weights": "they start from other weights",
     "other samples": "they have other samples",
     "other draws": "they draw other random numbers",
+    "switched off": "they draw random numbers, or differ by something that was allowed",
+    "judged": "they differ there in a way that the comparison above has explained",
     "rounding": "their weights are too far apart by then",
 }
 
@@ -162,7 +164,7 @@ def left_open(parted: tuple[int, str] | None, untried: str) -> list[str]:
             f"The updates from step {step} on: a GradScaler skipped it in only one of the runs."
         ]
     lines = [
-        f"The two runs' own gradients and optimizer state from step {step} on, since {_WHY[why]}. "
-        "Their optimizers' rates and formulas were still compared."
+        f"The two runs' own gradients and optimizer state from step {step} on, since {_WHY[why]}."
+        + " Their optimizers' rates and formulas were still compared." * (why != "judged")
     ]
     return lines + [f"The updates of {untried}, from step {step} on."] * bool(untried)

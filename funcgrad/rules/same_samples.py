@@ -17,6 +17,8 @@ def other_samples(ours: TakenStep, theirs: TakenStep, earlier: History) -> tuple
     if is_shuffled and theirs.begins_epoch:
         return Difference("shuffled otherwise", place), False
     twin = next((step for step in earlier if step.inputs.equals(ours.inputs)), None)
+    if a is not None and b is not None and len(a.indices) != len(b.indices):
+        a = None  # Places in loaders with other batch sizes cannot be compared.
     is_rewound = a is not None and b is not None and a.number < b.number
     if (twin is not None and twin.index == 1) or (
         is_rewound and ours.begins_epoch and is_shuffled and not theirs.begins_epoch
@@ -24,8 +26,8 @@ def other_samples(ours: TakenStep, theirs: TakenStep, earlier: History) -> tuple
         return Difference("data starts again", place), True
     if twin is not None:
         return Difference("samples of another step", place | {"twin": twin.number}), True
-    if b is not None and b.indices and not is_shuffled:
-        is_at_start = is_rewound and ours.begins_epoch and a is not None and 0 in a.indices
+    if a is not None and a.indices and not is_shuffled:
+        is_at_start = is_rewound and ours.begins_epoch and 0 in a.indices
         return Difference("data starts again" if is_at_start else "other samples", place), True
     return Difference("shuffled otherwise" if is_shuffled else "other inputs", place), False
 

@@ -33,8 +33,8 @@ class Terms:
     tolerance: float
     """The relative gap that rounding may put between two gradients at equal weights."""
     code: str = "update"
-    draws_alike: bool = True
-    """Whether generators in the same state mean that each sample got the same random numbers."""
+    gradients_differ: str = ""
+    """If they are known to, the key of why."""
     same_samples: bool = False
     """Whether even the first step must have the same samples."""
     overwritten_at: int = 0
@@ -92,6 +92,7 @@ class _Comparison:
             self._generators |= {i for pair in pairs for i in pair[0].drew}
         self._tracks = {name: Track() for a, b in pairs for name in a.updates if name in b.updates}
         self._largest_gradient = self._travelled = self._first_gap = 0.0
+        self._has_same_samples = True
         self._their_edits: set[str] = set()
         for ours, theirs in pairs:
             self._their_edits.update(_edited(theirs, self._is_overwritten_after(theirs)))
@@ -127,9 +128,14 @@ class _Comparison:
             return None
         if not self._result.steps and not _start_alike(sides):
             self._part(theirs, "other weights")
+        if self._terms.gradients_differ:
+            self._part(theirs, self._terms.gradients_differ)
         gradient = None if self._result.parted else self._other_gradient(sides, theirs)
-        if not self._result.parted and (fault := self._explain(ours, theirs, gradient)):
+        if self._has_same_samples and (fault := self._other_samples(ours, theirs, gradient)):
             return fault
+        if gradient and not self._result.parted and self._draw_otherwise(ours, theirs):
+            self._warn(ours, theirs, Difference("other draws", gradient.facts))
+            self._part(theirs, "other draws")
         found: dict[str, Difference] = {}
         for name, (a, b) in sides.items():
             track = self._tracks[name]
@@ -147,29 +153,29 @@ class _Comparison:
         names = [name for name, own in found.items() if _kind(own) == _kind(first)]
         return self._finding(ours, theirs, first, names)
 
-    def _explain(
+    def _other_samples(
         self, ours: TakenStep, theirs: TakenStep, gradient: Difference | None
     ) -> Finding | None:
-        """Notes if samples or random numbers differ. Then the gradients have to."""
-        terms = self._terms
-        if not ours.inputs.matches(theirs.inputs):
-            if not (self._result.steps or terms.same_samples):
-                self._part(theirs, "other samples")
-            elif gradient or terms.same_samples:
-                own, is_fault = other_samples(ours, theirs, self._earlier)
-                if is_fault:
-                    return self._finding(ours, theirs, own)
-                self._warn(ours, theirs, own)
-                self._part(theirs, "other samples")
+        if ours.inputs.matches(theirs.inputs):
             return None
-        states = [[step.random[i : i + 1] for i in self._generators] for step in (ours, theirs)]
-        if gradient and self._generators and not (terms.draws_alike and states[0] == states[1]):
-            self._warn(ours, theirs, Difference("other draws", gradient.facts))
-            self._part(theirs, "other draws")
+        is_meant = not (self._result.steps or self._terms.same_samples)
+        if not (is_meant or gradient or self._result.parted or self._terms.same_samples):
+            return None  # The gradients agree, so they are the same samples in another form.
+        if not is_meant:
+            own, is_fault = other_samples(ours, theirs, self._earlier)
+            if is_fault:
+                return self._finding(ours, theirs, own)
+            self._warn(ours, theirs, own)
+        self._has_same_samples = False
+        self._part(theirs, "other samples")
         return None
 
+    def _draw_otherwise(self, ours: TakenStep, theirs: TakenStep) -> bool:
+        return any(ours.random[i : i + 1] != theirs.random[i : i + 1] for i in self._generators)
+
     def _warn(self, ours: TakenStep, theirs: TakenStep, own: Difference) -> None:
-        if self._terms.same_samples:  # Two programs need not draw the same numbers.
+        # Two programs need not draw the same numbers.
+        if self._terms.same_samples and not self._result.findings:
             self._result.findings.append(self._finding(ours, theirs, own, warns=True))
 
     def _finding(

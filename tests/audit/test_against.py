@@ -199,3 +199,13 @@ def test_a_wrong_optimizer_shows_through_dropout_and_autocast(make, other, words
     report = audit(stepping, make, 2, dropout=0.5, loss_fn=autocast, against=reference)
     assert words in report.causes[0].message, report
     assert audit(stepping, make, against=partial(stepping, other), allow="update").ok
+
+
+def test_data_that_starts_again_shows_through_dropout():
+    report = audit(stepping, bug="data", dropout=0.5, against=partial(stepping, dropout=0.5))
+    assert "in step 3, the script starts its data again" in report.causes[0].message
+
+
+def test_allowed_batch_statistics_do_not_fail_the_later_steps():
+    normed = partial(classify, make=partial(network, partial(nn.BatchNorm1d, 8)))
+    assert audit(normed, against=partial(normed, batch=12, accum=1), allow="sample_coupling").ok
