@@ -8,11 +8,12 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from funcgrad.causes.coupling import regrouped_at
 from funcgrad.causes.forward import place_of
-from funcgrad.causes.locator import Comparison
+from funcgrad.causes.locator import Comparison, Divergence
 from funcgrad.causes.matching import is_live
 from funcgrad.causes.remainder import Remainder, scaled
 from funcgrad.causes.scale import counts_of
@@ -187,6 +188,8 @@ def regrouped(rest: Remainder) -> Remainder:
     compared, claims = rest.compared, ["depends on its batch"]
     divergences = [divergence for divergence in compared.forward if not divergence.harmless]
     divergence = next(iter(divergences), None) if rest.pair.regrouped else regrouped_at(compared)
+    if divergence is not None and rest.pair.regrouped:
+        divergence = _at_batch_norm(compared, divergence)
     if divergence is not None and "batch_norm" in divergence.origin.op:
         claims.append("batch statistics")
     elif not rest.pair.regrouped or (
@@ -198,6 +201,18 @@ def regrouped(rest: Remainder) -> Remainder:
     where = place_of(compared, divergence) if divergence else "the loss"
     finding = Finding("sample_coupling", where, tuple(claims), {"place": where})
     return rest.located(finding).given_up()
+
+
+def _at_batch_norm(compared: Comparison, divergence: Divergence) -> Divergence:
+    """Later layers may agree by chance, as on a flat background, and hide where it began."""
+    side = compared.sides[divergence.side]
+    for key in side.sites:
+        is_first = "batch_norm" in key.op and not any(
+            map(side.lookup.differs, side.live_parents(key))
+        )
+        if is_first and side.lookup.differs(key):
+            return replace(divergence, origin=key, first=key)
+    return divergence
 
 
 def _padded_otherwise(compared: Comparison) -> bool:

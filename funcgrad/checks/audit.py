@@ -254,7 +254,7 @@ def _described(
     if any(not row.norm for row in report.parameters.values() if row.allowed is not None):
         unchecked += [words.ZERO_WEIGHTS] * (scripts[0].setting.step == 1)
     is_coupled = any(c.code == "sample_coupling" for c in (*report.causes, *report.warnings))
-    starts = " and ".join(words.counted(script.starts, "start") for script in scripts)
+    starts = " and ".join(words.counted(script.starts, "run") for script in scripts)
     return replace(
         report,
         audited=f"{audited}.",

@@ -6,6 +6,7 @@ being made costs that check alone.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -28,12 +29,15 @@ from funcgrad.judge.experiments import run_experiments
 from funcgrad.report.data import Report
 from funcgrad.report.fields import Verdict
 from funcgrad.rules import same_steps
-from funcgrad.runs.events import Forward
+from funcgrad.rules.loss import is_coupled
+from funcgrad.runs.events import Coupling, Forward
 from funcgrad.runs.finding import Finding, Outcome
 from funcgrad.runs.run import Pair, Source, Unavailable
 
 _ABOUT_THE_GRADIENT = ("accumulation", "ranks", "clipping")
 """A fault in these makes any two gradients differ, so nothing can be told behind it."""
+_WITHOUT_EFFECT = ("no optimizer", "never stepped", "clips too late", "clips nothing")
+"""But these leave the gradient as it is."""
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,10 @@ def with_itself(
     report = _examined(_pair(own, None), [own], allowed)
     if report.verdict is Verdict.INCONCLUSIVE and _does_not_repeat(_pair(own, None), own):
         return Comparison("regrouping", skipped, None, _skipped("does not repeat"), [own])
-    # There was only one gradient.
-    report = replace(report, sensitivity=None, gap=None, replay_gap=None)
+    # There was only one gradient. Where there could have been two, no difference would have shown.
+    has_samples = len(regroup.samples_of(script.first_run.batches_by_rank)) > 1
+    sensitivity = math.inf if has_samples else None
+    report = replace(report, sensitivity=sensitivity, gap=None, replay_gap=None)
     return Comparison("regrouping", skipped, report, sources=[own])
 
 
@@ -110,10 +116,13 @@ def _why_not_regrouped(
     faults = [
         f for name in _ABOUT_THE_GRADIENT for f in outcomes[name].findings if not f.is_warning
     ]
-    if any(fault.code != "not_optimized" for fault in faults):
+    if any(fault.claims[0] not in _WITHOUT_EFFECT for fault in faults):
         return _skipped("behind a fault")
-    if "weighting" in allowed and any(f.code == "weighting" for f in outcomes["loss"].findings):
-        return _skipped("allowed", code="weighting")
+    for finding in outcomes["loss"].findings:
+        # With its running statistics, BatchNorm couples no samples.
+        is_cured = "batch statistics in parts" in finding.claims
+        if finding.code in {"weighting", "sample_coupling"} & set(allowed) and not is_cured:
+            return _skipped("allowed", code=finding.code)
     forwards = [event for event in step.recorded[0].events if isinstance(event, Forward)]
     changed = [name for forward in forwards for name in forward.changed_buffers]
     if changed and step.records[0].passes > 1:
@@ -138,12 +147,14 @@ def _regrouped(own: ScriptSource, allowed: Collection[str]) -> Comparison:
     report = _examined(_pair(own, other), [own], allowed)
     if report.verdict is Verdict.INCONCLUSIVE and _does_not_repeat(_pair(own, other), own):
         return Comparison("regrouping", _skipped("does not repeat"))
+    was_seen = any(map(is_coupled, step.recordings[0].judged(Coupling)))
+    is_guess = [cause.code for cause in report.causes] == ["sample_coupling"] and not was_seen
+    if is_guess and _depends_on_the_order(own):
+        finding = Finding("forward", report.causes[0].where, ("depends on its place",))
+        report = replace(report, causes=(worded(finding),))
     codes = {cause.code for cause in report.causes}
     if report.verdict is Verdict.MISMATCH and codes and codes <= set(allowed):
         return Comparison("regrouping", _skipped("allowed", code=report.causes[0].code))
-    if codes == {"sample_coupling"} and _depends_on_the_order(own):
-        finding = Finding("forward", report.causes[0].where, ("depends on its place",))
-        report = replace(report, causes=(worded(finding),))
     batches = [batch for each in regroup.distinct(step.batches_by_rank) for batch in each]
     outcome = Outcome(claim="regrouped")
     if all(len(batch.samples) == 1 for batch in batches):

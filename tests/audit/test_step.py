@@ -408,6 +408,14 @@ def test_a_graph_that_two_passes_share_out_is_left_whole():
     assert_clean(audit(train))
 
 
+def test_a_script_that_fails_after_the_audited_step_says_so():
+    def train():
+        accumulating(count=8)
+        raise KeyError("later")
+
+    assert "failed after step 2" in " ".join(audit(train).unchecked)
+
+
 def test_a_sampler_that_draws_until_it_succeeds():
     def loss_fn(model, x, y):
         wrong = torch.randint(3, y.shape)

@@ -8,7 +8,6 @@ what happens, and writes the answers that the audit waits for.
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -74,8 +73,8 @@ class Probe:
         """One from before the start. It only counts if the callable trains what it holds."""
         self._script.recorder.updates.older.append(optimizer)
 
-    def script_ended(self) -> None:
-        self._script.ended(getattr(sys, "last_value", None))
+    def script_ended(self, error: BaseException | None = None) -> None:
+        self._script.ended(error)
 
     def _forked(self) -> None:
         """A loader's worker inherits the modes of the process that trains."""
@@ -196,6 +195,8 @@ class _Script(Listener):
             self.recorder.updates.end_training()
         if self.audited.is_over:
             self._answer(has_ended=error is None, error=error)
+            if error is not None:  # The other ranks would wait for this one.
+                self._start.file("short", self._rank.name).touch()
             self._stop()
         if error is not None and self._rank.size > 1:
             self._fail(f"failed on rank {self._rank.number}, with {type(error).__name__}")

@@ -43,7 +43,7 @@ def start() -> None:
         for_life.enter_context(noting_training(private))
         probe = Probe(folder)
         probe.attach()
-        atexit.register(probe.script_ended)
+        atexit.register(lambda: probe.script_ended(getattr(sys, "last_value", None)))
 
     after_torch(attach)
     sys.meta_path.insert(0, AfterImport("numpy.random", _seed_numpy))

@@ -71,7 +71,11 @@ class Call:
                 _probed(start, found) as probe,
                 _interrupted_when_over(start, timeout, overdue),
             ):
-                self.train()
+                try:
+                    self.train()
+                except (Exception, SystemExit) as raised:
+                    probe.script_ended(raised)
+                    raise
                 probe.script_ended()
         except _Stop:
             pass
