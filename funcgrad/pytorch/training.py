@@ -26,7 +26,7 @@ _ACTION = TorchName(f"{_FRAMES}._FrameAction", needed_for=_COMPILED)
 
 class _ModuleCall(TorchName):
     @contextmanager
-    def wrapped(self, around: Callable[..., Any]) -> Iterator[None]:  # type: ignore[override]
+    def wrapped(self, around: Callable[..., Any]) -> Iterator[None]:
         """`torch.compile(model)` compiles `model.__call__`. Let it look through the wrapper."""
         with super().wrapped(around):
             if _SET_STRATEGY.exists and _STRATEGY.exists and _ACTION.exists:

@@ -19,7 +19,7 @@ BATCH_NORM = (
     "others. That is as it is meant."
 )
 TORCH_WARNS = "PyTorch warned at {where}: {message}"
-FAILED_LATER = "The script failed after step {step}, so no later step was checked: {error}."
+FAILED_LATER = "Later steps: the script stopped after step {step} ({error})."
 RESTING = "The optimizer of {names} has no part in the recorded steps. Try a later --step."
 EARLIER_STEP = "Step {step} is the first with a NaN or an infinity, so that one was examined."
 FIRST_FAULT = "The first fault is in step {step}, so that one was examined."

@@ -413,7 +413,7 @@ def test_a_script_that_fails_after_the_audited_step_says_so():
         accumulating(count=8)
         raise KeyError("later")
 
-    assert "failed after step 2" in " ".join(audit(train).unchecked)
+    assert "stopped after step 2 ('later'" in " ".join(audit(train).unchecked)
 
 
 def test_a_sampler_that_draws_until_it_succeeds():

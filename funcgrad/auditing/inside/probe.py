@@ -36,7 +36,9 @@ from funcgrad.record.patches import recording
 from funcgrad.record.recorder import Recorder
 from funcgrad.runs.events import Batch
 
-_CUT_SHORT = "it was ended, or ran out of time"
+_CUT_SHORT = "its process ended, or ran out of time"
+_KEPT_AS_THEY_COME = 8
+"""Steps whose events are written down at once. A forked rank ends without a word."""
 _MOST_PASSES = 4096
 """Backward passes without a write to the weights, after which no step is coming."""
 
@@ -164,10 +166,11 @@ class _Script(Listener):
     def step_ended(self, is_void: bool) -> bool:
         counts = self.audited.counts(is_void)
         record = self.audited.step_ended(counts)
+        is_early = self.recorder.updates.counter.number < self._plan.step + _KEPT_AS_THEY_COME
+        if self.audited.is_over and is_early and self._result is None:
+            so_far = self.recorded.result(False, _CUT_SHORT)
+            send(self._start.file("so-far", self._rank.name), so_far)
         if record is not None:
-            send(
-                self._start.file("so-far", self._rank.name), self.recorded.result(False, _CUT_SHORT)
-            )
             send(self._start.file("step", self._rank.name), record)
         if counts and self._result is None and self.recorded.step_ended(is_void):
             if not self.audited.is_over:
