@@ -10,6 +10,7 @@ import gc
 import pickle
 import weakref
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,13 +21,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import next_sequence_number, sequence_number
 from funcgrad.pytorch.dtensor import local_tensor
+from funcgrad.pytorch.graph import nodes_under
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.tensors import version
 from funcgrad.pytorch.where import here
 from funcgrad.record.entries import Picked, Read
 from funcgrad.record.listener import Listener
-from funcgrad.record.passes import optional
+from funcgrad.record.passes import edges_of, optional
 from funcgrad.record.recorder import Recorder
 from funcgrad.record.trial import Trials
 from funcgrad.runs.events import Batch, Update
@@ -40,16 +43,37 @@ _COUNTS = ("last_epoch", "num_bad_epochs", "cooldown_counter", "best")
 
 
 @dataclass
+class _Call:
+    module: int
+    first_node: int
+    """The number of the first autograd node that it may make."""
+    inputs: Inputs = field(default_factory=Inputs)
+    is_differentiated: bool = False
+
+
+@dataclass
 class _Passes:
     """What has run since the last update."""
 
     start: Picked
     versions: int
     random: tuple[int, ...]
-    module: nn.Module | None = None
-    inputs: Inputs = field(default_factory=Inputs)
+    calls: list[_Call] = field(default_factory=list)
     batch: Batch | None = None
     has_backward: bool = False
+
+    @property
+    def inputs(self) -> Inputs:
+        """Of the first module that is trained through. A script may validate with gradients on."""
+        calls = [call for call in self.calls if call.is_differentiated] or self.calls
+        return together(call.inputs for call in calls if call.module == calls[0].module)
+
+    def note_differentiated(self, roots: Sequence[Any]) -> None:
+        nodes = nodes_under(node for node, _ in edges_of(roots))
+        firsts = [call.first_node for call in self.calls]
+        numbers = (sequence_number(node) for node in nodes if not hasattr(node, "variable"))
+        for place in {bisect_right(firsts, number) for number in numbers} - {0}:
+            self.calls[place - 1].is_differentiated = True
 
 
 class HistoryLog(Listener):
@@ -91,18 +115,20 @@ class HistoryLog(Listener):
             return
         with self._measuring():
             passes = self._current()
-            passes.module = module if passes.module is None else passes.module
-            if self._is_script and module is passes.module:
+            if self._is_script:
+                passes.calls.append(_Call(id(module), next_sequence_number()))
                 given = [local_tensor(t) for t in tensors_in(arguments)]
                 given = [t for t in given if t.layout == torch.strided and not t.is_nested]
                 if given:
-                    passes.inputs.note(given[0])
+                    passes.calls[-1].inputs.note(given[0])
 
     def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
         with self._measuring():
             passes = self._passes or self._current()
             self._read_events()
             passes.batch, passes.has_backward = self._batch, True
+            if passes.calls:
+                passes.note_differentiated(roots)
 
     def gradients_handed(
         self, weights: Mapping[str, Tensor], optimizer: Optimizer | None, scale: float, call: int

@@ -79,14 +79,17 @@ def difference(ours: Side, theirs: Side, track: Track) -> Difference | None:
     state = _other_state(a, b, track)
     if is_same_kind and settings and settings.claim == "other rate" and not track.is_edited:
         return settings
+    trials = (a.trial, b.trial) if a.trial and b.trial and not track.is_edited else None
+    off = _trial_gap(*trials) if trials and not are_equal(a.after, b.after) else 0.0
+    if off and settings:
+        return settings
     if is_same_kind and state and (state.claim == "state lost" or state.facts["key"] == "step"):
         return state
+    if off:
+        return Difference("other formula", {"gap": off})
     floor = _CLOSE if not (a.optimizer and b.optimizer) or track.is_edited else _COARSE
-    if a.trial and b.trial and not track.is_edited:
-        off = _trial_gap(a.trial, b.trial)
-        if off and not are_equal(a.after, b.after):
-            return settings or Difference("other formula", {"gap": off})
-        is_narrow = max(a.trial.unit, b.trial.unit) >= _HALF_PRECISION
+    if trials:
+        is_narrow = max(trial.unit for trial in trials) >= _HALF_PRECISION
         if not state and (track.noise > _EXACT or is_narrow):
             return None  # The same formula, state and gradient: the rest is amplified rounding.
     off = _real_gap(ours, theirs, track)

@@ -50,6 +50,8 @@ def train(resumes=False, bug="", saves=(5,), shuffle=False, dropout=0.0, save=No
                 state = {name: part.state_dict() for name, part in parts.items()}
                 state |= {"step": step, "random": torch.get_rng_state()}
                 (save or torch.save)(state, "last.pt")
+                F.cross_entropy(model.eval()(points().tensors[0]), points().tensors[1])
+                model.train()  # That was a validation, with gradients left on.
 
 
 def load(parts, bug):
