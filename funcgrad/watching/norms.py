@@ -17,7 +17,7 @@ from funcgrad.record.gradient_flow import GradientFlow
 from funcgrad.record.memory_map import storage_of
 from funcgrad.runs.measure import distance
 
-_HISTORY, _FEWEST = 200, 5
+_HISTORY, _EARLY, _FEWEST = 200, 20, 5
 _ABOVE_MEDIAN, _ABOVE_LARGEST, _DEVIATIONS = 5.0, 3.0, 5.0
 
 
@@ -95,11 +95,12 @@ class History:
 
     def __init__(self) -> None:
         self._norms: deque[float] = deque(maxlen=_HISTORY)
-        self._is_in_spike = False
+        self._steps, self._is_in_spike = 0, False
 
     def add(self, norm: float) -> Spike | None:
         """The history that this norm stands out from, if it is the first of a spike."""
         spike = self._spike(norm)
+        self._steps += 1
         is_first = spike is not None and not self._is_in_spike
         self._is_in_spike = spike is not None
         if norm > 0 and not is_first:
@@ -107,11 +108,15 @@ class History:
         return spike if is_first else None
 
     def _spike(self, norm: float) -> Spike | None:
-        if len(self._norms) < _FEWEST or norm <= _ABOVE_LARGEST * max(self._norms):
+        # The large norms with which a run begins must not hide a spike for long.
+        recent = list(self._norms)[-max(_EARLY, self._steps // 2) :]
+        if len(recent) < _FEWEST or norm <= _ABOVE_LARGEST * max(recent):
             return None
-        median = statistics.median(self._norms)
-        # In a run whose norms scatter over orders of magnitude, a spike has to be larger.
-        spread = 1.48 * statistics.median(abs(math.log(own / median)) for own in self._norms)
+        median, largest = statistics.median(recent), max(recent)
+        # Where norms scatter widely, as when only a few samples are still hard, it takes more.
+        spread = 1.48 * statistics.median(abs(math.log(own / median)) for own in recent)
         if math.log(norm / median) <= max(math.log(_ABOVE_MEDIAN), _DEVIATIONS * spread):
             return None
-        return Spike(median, max(self._norms), len(self._norms))
+        if norm / largest <= math.sqrt(largest / median):
+            return None
+        return Spike(median, largest, len(recent))

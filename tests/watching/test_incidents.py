@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import funcgrad
+from funcgrad.watching.norms import History
 
 BAD_STEP, BAD_ROW = 14, 5
 
@@ -112,6 +113,19 @@ def test_incidents_and_kept_files_are_bounded(tmp_path):
             optimizer.zero_grad()
     assert (len(watching.incidents), len(list(tmp_path.glob("*.pt")))) == (20, 3)
     assert "incidents" in watching.left_out
+
+
+@pytest.mark.parametrize(
+    ("norms", "spikes"),
+    [
+        ([50, 20, 5] + [1] * 50 + [10, 1], [53]),  # Smaller than at the start.
+        ([1] * 9 + [10, 30, 1, 1, 1], [9]),  # One that lasts.
+        (([0.3] + [0.002] * 19) * 10 + [1.4], []),  # Most samples are learnt.
+    ],
+)
+def test_what_is_a_spike(norms, spikes):
+    history = History()
+    assert [i for i, norm in enumerate(norms) if history.add(norm)] == spikes
 
 
 @pytest.mark.slow
