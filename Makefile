@@ -49,6 +49,8 @@ bench: .venv-bench/.bench
 	.venv-bench/bin/python -m benchmarks.sums --repeats 2
 	.venv-bench/bin/python -m benchmarks.scaling
 	.venv-bench/bin/python -m benchmarks.audits
+	.venv-bench/bin/python -m benchmarks.isolation
+	.venv-bench/bin/python -m benchmarks.watching
 
 field: .venv-field/.field
 	.venv-field/bin/python -m field

@@ -13,7 +13,7 @@ from funcgrad.causes.compiled import shared_compilation
 from funcgrad.causes.explain import explain
 from funcgrad.causes.kernel import wrong_kernels
 from funcgrad.checks.routes_steps import with_steps
-from funcgrad.checks.wording import worded as worded
+from funcgrad.checks.wording import worded
 from funcgrad.inputs.arguments import Names, Route, require_choice, trainable
 from funcgrad.inputs.batch import count_samples, private_copy, require_samples
 from funcgrad.judge.experiments import judge, with_faults

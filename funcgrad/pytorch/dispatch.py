@@ -78,6 +78,13 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
+def refuse_collectives(op: Op, proceed: Proceed) -> Any:
+    """A hook for code that one rank runs alone, where a collective would wait for ever."""
+    if "c10d" in op.func.namespace:
+        raise RuntimeError("it communicates, and the other ranks are not running it")
+    return proceed(op)
+
+
 class Mode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()

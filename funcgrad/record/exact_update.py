@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.dispatch import Mode, Op, Proceed
+from funcgrad.pytorch.dispatch import Mode, refuse_collectives
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.training import without_step_hooks
 from funcgrad.runs.events import Movement
@@ -48,7 +48,7 @@ class ExactUpdate:
     def __init__(self, optimizer: Optimizer, names: Mapping[int, str], scale: float) -> None:
         self._optimizer = optimizer
         self._copies: dict[str, _Copy] = {}
-        twin = _twin_of(optimizer)
+        twin = twin_of(optimizer)
         for group in optimizer.param_groups:
             own = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
             own |= {key: False for key in ("fused", "foreach", "capturable") if key in own}
@@ -64,7 +64,7 @@ class ExactUpdate:
             ]
             twin.param_groups.append(own)
         random, alone = RandomState(), Mode()
-        alone.add(_refuse_collectives)
+        alone.add(refuse_collectives)
         try:
             with alone:
                 twin.step()
@@ -131,7 +131,7 @@ class ExactUpdate:
         return Movement(dtype, weight.numel(), swallowed, own.rate, needed, own.peak_rate, error)
 
 
-def _twin_of(optimizer: Optimizer) -> Optimizer:
+def twin_of(optimizer: Optimizer) -> Optimizer:
     twin = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
         if key in _BUILT_HERE or key.endswith("_hooks"):
@@ -142,12 +142,6 @@ def _twin_of(optimizer: Optimizer) -> Optimizer:
     vars(twin).update(state=defaultdict(dict), param_groups=[])
     without_step_hooks(twin)
     return twin
-
-
-def _refuse_collectives(op: Op, proceed: Proceed) -> Any:
-    if "c10d" in op.func.namespace:
-        raise TypeError("the optimizer communicates")
-    return proceed(op)
 
 
 def _wide(tensor: Tensor, rows: int | None) -> Tensor:

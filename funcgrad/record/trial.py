@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.dispatch import Mode, Op, Proceed
+from funcgrad.pytorch.dispatch import Mode, Op, Proceed, refuse_collectives
 from funcgrad.pytorch.dtensor import local_tensor
-from funcgrad.record.exact_update import _refuse_collectives, _twin_of
+from funcgrad.record.exact_update import twin_of
 from funcgrad.runs.history import Trial
 from funcgrad.runs.measure import unit_roundoff
 from funcgrad.state.randomness import RandomState
@@ -40,7 +40,7 @@ class Trials:
 
     def step(self, optimizer: Optimizer, names: Mapping[int, str], index: int) -> dict[str, Trial]:
         """Call it before the real step. It raises if the optimizer cannot be tried."""
-        twin, weights = _twin_of(optimizer), {}
+        twin, weights = twin_of(optimizer), {}
         for group in optimizer.param_groups:
             own = {key: _on_cpu(value) for key, value in group.items() if key != "params"}
             own |= {key: False for key in ("fused", "foreach", "capturable") if key in own}
@@ -62,7 +62,7 @@ class Trials:
 
     def _take_step(self, twin: Optimizer) -> None:
         settings, random, watch = _fractions(twin), RandomState(), Mode()
-        watch.add(_refuse_collectives)
+        watch.add(refuse_collectives)
         watch.add(self._note_dtype)
         self._unit = unit_roundoff(torch.float64)
         try:

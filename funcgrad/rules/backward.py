@@ -24,7 +24,7 @@ _DELIBERATE: dict[Pattern | None, str] = {
     "round": "backward of a quantiser",
 }
 _NOTHING_OF_ITS_OWN = ("wrapper", "pytorch", "compiled")
-"""Such a Function has no formula of the user's. Compiled code is held against eager code instead."""
+"""Such a Function has no formula of the user's. Compiled code is compared with eager code."""
 
 
 def check(results: Sequence[FunctionResult]) -> Outcome:

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from funcgrad.checks.examine import worded
+from funcgrad.checks.wording import worded
 from funcgrad.report.check_details import headline_of
 from funcgrad.report.data import Cause, Check, Report, Verdict
 from funcgrad.report.tables import listing

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad.causes.nonfinite import nonfinite_op
-from funcgrad.checks.examine import worded
+from funcgrad.checks.wording import worded
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.dispatch import Mode, Op, Proceed
+from funcgrad.pytorch.dispatch import Mode, refuse_collectives
 from funcgrad.pytorch.parallel import is_sharded
 from funcgrad.report.fields import Cause
 from funcgrad.runs.run import Pair, Unavailable
@@ -144,7 +144,7 @@ def _repeat(calls: Sequence[Call], found: Suspects) -> list[int]:
 
 def _call_again(inputs: Inputs, module: nn.Module, arguments: Any) -> None:
     mode = Mode()
-    mode.add(_refuse_collectives)
+    mode.add(refuse_collectives)
     set_global_states(inputs.random_states, inputs.device)
     with mode:
         with torch.autocast(inputs.device.type, inputs.autocast, inputs.autocast is not None):
@@ -153,9 +153,3 @@ def _call_again(inputs: Inputs, module: nn.Module, arguments: Any) -> None:
         # A derivative that is not finite shows under any gradient.
         roots = [tensor for tensor in outputs if not tensor.ndim] or outputs
         torch.autograd.backward(roots, [torch.ones_like(root) for root in roots])
-
-
-def _refuse_collectives(op: Op, proceed: Proceed) -> Any:
-    if "c10d" in op.func.namespace:
-        raise RuntimeError("it communicates, and the other ranks are not running it")
-    return proceed(op)

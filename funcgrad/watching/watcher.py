@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 
 import funcgrad
 from funcgrad.auditing.inside.model import unwrapped
-from funcgrad.checks.examine import worded
+from funcgrad.checks.wording import worded
 from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.autograd import running_node, sequence_number
 from funcgrad.pytorch.dispatch import Op, Proceed

@@ -21,7 +21,7 @@ from tests.audit.loops import points
 pytestmark = pytest.mark.usefixtures("project")
 
 
-def train(resumes=False, bug="", saves=(5,), shuffle=False, dropout=0.0, save=None):
+def train(resumes=False, bug="", saves=(5,), shuffle=False, dropout=0.0, save=torch.save):
     """Epochs have 12 steps."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(dropout), nn.Linear(8, 3))
@@ -49,7 +49,7 @@ def train(resumes=False, bug="", saves=(5,), shuffle=False, dropout=0.0, save=No
             if step in saves:
                 state = {name: part.state_dict() for name, part in parts.items()}
                 state |= {"step": step, "random": torch.get_rng_state()}
-                (save or torch.save)(state, "last.pt")
+                save(state, "last.pt")
                 F.cross_entropy(model.eval()(points().tensors[0]), points().tensors[1])
                 model.train()  # That was a validation, with gradients left on.
 

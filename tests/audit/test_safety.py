@@ -13,6 +13,7 @@ import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from os import truncate
 from pathlib import Path
 
@@ -162,6 +163,7 @@ SAVES = {
     "new folder": in_a_new_folder,
     "removing": lambda state: Path("last").unlink(missing_ok=True),
     "a name imported earlier": lambda state: truncate("last", 0),
+    "a function bound earlier": partial(torch.save, f="last"),
     "threads": from_threads,
     "another working folder": elsewhere,
     "other programs": by_other_programs,

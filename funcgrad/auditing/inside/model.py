@@ -72,6 +72,7 @@ class Models:
     def model(self) -> Model:
         if self._model is None:
             with unobserved():
+                gc.collect()  # So that every run has dropped the same models and optimizers.
                 self._model = find_model(self._updates.living or self._updates.older, self._modules)
         return self._model
 
@@ -85,7 +86,6 @@ class Models:
 def find_model(optimizers: Sequence[Optimizer], modules: Mapping[int, nn.Module]) -> Model:
     """`modules` holds the script's weakly, in the order in which it made them."""
     held = {id(p): p for optimizer in optimizers for p in held_by(optimizer)}
-    gc.collect()  # So that every start has dropped the same ones.
     roots = _roots(list(modules.values()))
     trained = [root for root in roots if any(id(p) in held for p in root.parameters())]
     trained = trained or [root for root in roots if any(p.requires_grad for p in root.parameters())]
