@@ -101,7 +101,6 @@ def never_calls_backward():
         (classify, 9, "after 4 optimizer steps, without reaching step 9"),
         (lambda: print("last words") or 1 / 0, 1, "(?s)ZeroDivisionError.*last words"),
         (never_calls_backward, 1, "no parameter has a gradient"),
-        (lambda: classify(make=lazy), 1, "lazy modules.*--step 2"),
     ],
 )
 def test_a_callable_that_gives_no_step(train, step, words):
@@ -110,7 +109,10 @@ def test_a_callable_that_gives_no_step(train, step, words):
 
 
 def test_lazy_modules_can_be_audited_at_a_later_step():
-    assert codes(audit(classify, make=lazy, step=2)) == []
+    first, second = (audit(classify, make=lazy, step=step) for step in (1, 2))
+    assert codes(first) == codes(second) == []
+    assert "--step 2" in first.checks["regrouping"].detail
+    assert [own.checks["regrouping"].status for own in (first, second)] == ["skipped", "passed"]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def test_lazy_modules_can_be_audited_at_a_later_step():
         ({"against": []}, "against is"),
         ({"step": 0}, "step is 0"),
         ({"timeout": -1}, "timeout is -1"),
-        ({"allow": ["scale"]}, "allow"),
+        ({"allow": ["scales"]}, "allow"),
         ({"shared": "nowhere"}, "shared is 'nowhere'"),
     ],
 )

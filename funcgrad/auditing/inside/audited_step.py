@@ -56,6 +56,7 @@ class AuditedStep:
         self._updates = 0
         self._is_fed = self._calls_modules = self._had_no_optimizer = False
         self._obstacle = "no model"
+        self._is_partly_missed = False
 
     @property
     def is_running(self) -> bool:
@@ -127,6 +128,8 @@ class AuditedStep:
     def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
         if self._attempt is not None:
             self._attempt.note_backward(roots, accumulates)
+        elif accumulates and self._obstacle == "lazy":
+            self._is_partly_missed = True
         if self._first is not None and not self.is_over:
             self._first.batches.note_backward(roots, self._updates)
 
@@ -189,7 +192,7 @@ class AuditedStep:
         return Record(run, working, self._models.model.keys, *facts)
 
     def _is_ready(self) -> bool:
-        if not self.is_due or self.is_over:
+        if not self.is_due or self.is_over or self._is_partly_missed:
             return False
         if any(map(is_lazy, self._models.model.params.values())):
             self._obstacle = "lazy"
