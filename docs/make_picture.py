@@ -1,4 +1,4 @@
-"""Draws the README's picture: `python docs/make_picture.py`."""
+"""Draws the picture in verdicts.md: `python docs/make_picture.py`."""
 
 from pathlib import Path
 

@@ -1,9 +1,14 @@
-"""Take PyTorch gradients apart, sum them with care, and tell rounding from bugs."""
+"""Find bugs in PyTorch training that raise no error.
+
+`audit` checks an unmodified script, and `watch` follows a run. `per_sample_grads`, `per_loss_grads`
+and `scan` take gradients apart. `compare` and the `check_` functions say whether two gradients
+differ by rounding or by a bug. `reduce_sum` and `Accumulator` sum with care.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `funcgrad --help` answers without importing torch.
 _HOMES = {
@@ -13,10 +18,15 @@ _HOMES = {
     "EngineError": "gradients.engine",
     "FallbackWarning": "gradients.engine",
     "Gradients": "gradients.rows.result",
+    "LossError": "inputs.losses",
     "LossTerm": "report.data",
+    "LossTypeError": "inputs.losses",
+    "RankError": "ranks",
     "Report": "report.data",
     "Scan": "gradients.scan.result",
     "ScriptError": "auditing.error",
+    "StaleGraphError": "state.stand_ins",
+    "TooLargeError": "state.memory",
     "TorchVersionError": "pytorch.registry",
     "Uses": "gradients.uses",
     "Verdict": "report.data",
@@ -63,12 +73,17 @@ if TYPE_CHECKING:
     from funcgrad.gradients.scan.scan import scan as scan
     from funcgrad.gradients.uses import Uses as Uses
     from funcgrad.gradients.uses import parameter_uses as parameter_uses
+    from funcgrad.inputs.losses import LossError as LossError
+    from funcgrad.inputs.losses import LossTypeError as LossTypeError
     from funcgrad.pytorch.registry import TorchVersionError as TorchVersionError
+    from funcgrad.ranks import RankError as RankError
     from funcgrad.report.data import Cause as Cause
     from funcgrad.report.data import Check as Check
     from funcgrad.report.data import LossTerm as LossTerm
     from funcgrad.report.data import Report as Report
     from funcgrad.report.data import Verdict as Verdict
+    from funcgrad.state.memory import TooLargeError as TooLargeError
+    from funcgrad.state.stand_ins import StaleGraphError as StaleGraphError
     from funcgrad.summation.accumulator import Accumulator as Accumulator
     from funcgrad.summation.reduce import reduce_sum as reduce_sum
     from funcgrad.watching.watch import watch as watch

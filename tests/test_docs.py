@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and the README's output is real."""
+"""The manual's code runs, its links lead somewhere, and its output is real."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from tests.processes import torchrun
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = ROOT / "tests" / "released" / "manual.md"
 BLOCK = re.compile(
     r"(<!-- torchrun -->\n)?```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL
 )
@@ -24,7 +25,23 @@ def without_noise(text):
     return text.split()
 
 
-@pages
+def assert_shows(printed, shown):
+    """A line of three dots in the manual stands for any output."""
+    rest = " ".join(without_noise(printed))
+    for part in re.split(r"^\.\.\.$", shown, flags=re.MULTILINE):
+        wanted = " ".join(without_noise(part))
+        assert wanted in rest
+        rest = rest[rest.index(wanted) + len(wanted) :]
+    if "...\n" not in shown:
+        assert without_noise(printed) == without_noise(shown)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [*PAGES, RELEASED], ids=lambda page: page.name)
 def test_code(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {}
@@ -37,13 +54,23 @@ def test_code(page, tmp_path, monkeypatch, capsys):
         capsys.readouterr()
         exec(compile(code, script, "exec"), namespace)
         if output:
-            assert without_noise(capsys.readouterr().out) == without_noise(output)
+            assert_shows(capsys.readouterr().out, output)
 
 
 @pages
 def test_links(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pages
+def test_links_to_sections(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text())
+    assert [
+        (target, anchor)
+        for target, anchor in links
+        if anchor not in anchors(page.parent / (target or page.name))
+    ] == []
 
 
 def test_every_public_name_is_documented():

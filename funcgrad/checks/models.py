@@ -48,6 +48,11 @@ def compare_models(
     or all zeros hide bugs, so they are also tried with other values. Both models keep their own
     weights.
 
+    Write `convert` with PyTorch's ops: `detach()`, `.data` and `no_grad()` do no harm, and NumPy is
+    refused. If it gives one of A's weights to two parameters of B, the sum of their gradients is
+    judged. Without it, a tie that B has lost is a mismatch, and a parameter without a partner is an
+    error. Buffers that are not matched or converted keep B's values.
+
     >>> import torch
     >>> a, b = nn.Linear(3, 2), nn.Conv1d(3, 2, 1)
     >>> losses = (lambda m, x: m(x).exp().sum(), lambda m, x: m(x[..., None]).exp().sum())

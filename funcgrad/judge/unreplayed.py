@@ -1,6 +1,8 @@
 """What gradients prove without any further run: a constant factor, or a missing gradient.
 
-Rounding is still in the numbers, so a finding must stand well clear of it.
+Rounding is still in the numbers, so a finding must stand well clear of it. These tests take
+the model's largest gradient to be real: if the whole gradient is mathematically zero, both sides
+hold only noise, and only replays can show that.
 """
 
 from __future__ import annotations

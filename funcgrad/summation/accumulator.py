@@ -36,8 +36,18 @@ class Accumulator:
     the ranks and waits up to `timeout` seconds for them. Without one, nothing is communicated.
     Of a DTensor parameter, as in FSDP2 and tensor parallelism, each rank sums its own part.
 
-    For each element of a parameter the state takes 4 bytes (naive), 8 (Kahan, Neumaier), up to
-    4 log2(n + 1) (pairwise) or about 16 (exact). Float64 doubles all but the last.
+    Frozen parameters are skipped, tied ones summed once, and complex ones as two real parts.
+    Infinities get through, so a `GradScaler` skips the step. A gradient that is still in `.grad` at
+    `finish()` is an error, since the total would overwrite it. `load_state_dict` needs the same
+    method, and the same names, shapes and dtypes of the parameters.
+
+    The state is dense. For each element, after n micro-batches, it takes 4 bytes (naive), 8 (Kahan,
+    Neumaier) or up to 4 log2(n + 1) (pairwise), and twice that in float64. `"exact"` keeps an int64
+    for each 48 bits of range that a parameter's gradients use, and two cover float32 values from
+    7e-18 to 65,536. So it takes about 16 bytes, at most 56 (360 in float64), and 2 more after an
+    infinity or a NaN. It also reads a few numbers back from the device for each parameter in every
+    `add()`. With any method, `add()` needs room for a second copy of the largest parameter's state,
+    and `finish()` keeps the state until every total is ready.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> accumulator = Accumulator(model)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import funcgrad
-from tests.test_docs import without_noise
+from tests.test_docs import assert_shows
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -23,9 +23,7 @@ def test_the_readmes_first_command_prints_its_report():
         shlex.split(command), cwd=ROOT, capture_output=True, text=True, check=False
     )
     assert done.returncode == 1, done.stdout + done.stderr
-    printed = " ".join(without_noise(done.stdout))
-    for part in re.split(r"^\.\.\.$", report, flags=re.M):
-        assert " ".join(without_noise(part)) in printed
+    assert_shows(done.stdout, report)
 
 
 @pytest.mark.parametrize(

@@ -88,9 +88,10 @@ def scan(
 
     Memory is that of one batch, six float32 copies of the parameters, and a few numbers a sample.
     A `DataLoader` is read in data set order with each sample once, whatever its sampler shuffles,
-    pads or drops. Batches are moved to the model's device. Once a process group is initialised the
-    ranks share the work and all get the result, unless `distributed=False`. They must finish
-    within `timeout` seconds of each other.
+    pads or drops, also one that accelerate has prepared. Any other iterable of batches is numbered
+    as it comes. Batches are moved to the model's device, but for the lengths of packed sequences.
+    Once a process group is initialised the ranks share the work and all get the result, unless
+    `distributed=False`. They must finish within `timeout` seconds of each other.
 
     >>> batches = [torch.ones(4, 3), torch.full((2, 3), 4.0)]
     >>> scan(nn.Linear(3, 1), lambda m, x: m(x).sum(), batches).norms.tolist()

@@ -1,4 +1,13 @@
-"""Safetensors files, and the metadata that `save_gradients` puts in them."""
+"""Safetensors files, and the metadata that `save_gradients` puts in them.
+
+A file has one tensor for each parameter. Its metadata key `funcgrad` holds a JSON object, with the
+fields of `Provenance` and these:
+
+    version   1. Files of every released version must keep opening.
+    names     All parameters, in the model's order.
+    none      Those whose `.grad` was None.
+    complex   Those stored with real and imaginary parts along a last dimension of 2.
+"""
 
 from __future__ import annotations
 
@@ -34,11 +43,14 @@ class Provenance:
     """The same in a file and in its replay."""
     is_replay: bool
     unit_roundoff: float
+    """Of the narrowest dtype in use, autocast included. Without a replay, of the parameters."""
     leaked: bool
+    """Whether the route reads constants that were rounded beforehand."""
     noise: dict[str, float]
     """How far nudging the inputs moves each gradient of the replay."""
     runs: Mapping[Request, Run] = field(default_factory=dict)
-    """The runs that a judge may ask for, as coarse sketches. Older files have none."""
+    """The runs that a judge may ask for, as coarse sketches. Older files have none, and a close
+    call between them is `inconclusive`."""
 
 
 def write_safetensors(
