@@ -1,3 +1,4 @@
+import logging
 import os
 import random
 import signal
@@ -31,3 +32,31 @@ def _no_mode_is_left():
     before = modes()
     yield
     assert modes() == before
+
+
+class _SwallowedExceptions(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.texts = []
+
+    def emit(self, record):
+        if record.exc_info:
+            self.texts.append(self.format(record))
+
+
+@pytest.fixture(autouse=True)
+def swallowed():
+    """The exceptions that funcgrad has logged and gone on from, in this process.
+
+    An experiment that fails only costs the user a cause, so a bug in one would go unnoticed. A test
+    that provokes such a failure asks for this fixture, checks the list, and clears it.
+    """
+    logger, handler = logging.getLogger("funcgrad"), _SwallowedExceptions()
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    yield handler.texts
+    logger.removeHandler(handler)
+    logger.setLevel(level)
+    if handler.texts:
+        pytest.fail(f"funcgrad swallowed an exception:\n{handler.texts[0]}", pytrace=False)

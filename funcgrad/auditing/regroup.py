@@ -44,7 +44,7 @@ def samples_of(batches_by_rank: BatchesByRank) -> list[Sample]:
 
 
 def filled(batches_by_rank: BatchesByRank, samples: Iterable[Sample]) -> list[Feed]:
-    """For each rank, its batches with these samples in the place of `samples_of(hands)`."""
+    """For each rank, its batches with these samples in the place of what `samples_of` gives."""
     supply = iter(samples)
     refilled = {
         _contents(batches): [tuple(next(supply) for _ in batch.samples) for batch in batches]
@@ -58,7 +58,7 @@ def filled(batches_by_rank: BatchesByRank, samples: Iterable[Sample]) -> list[Fe
 
 
 def regrouped(batches_by_rank: BatchesByRank) -> list[Sample]:
-    """`samples_of(hands)` in an order that regroups them."""
+    """The samples in an order that regroups them."""
     batches = [batch for own in distinct(batches_by_rank) for batch in own]
     samples = samples_of(batches_by_rank)
     streams: dict[tuple[int, int], list[tuple[int, int]]] = {}
@@ -86,7 +86,7 @@ def rotated(batches_by_rank: BatchesByRank) -> list[Sample] | None:
 
 
 def _order(homes: Sequence[int], sizes: Sequence[int]) -> list[int]:
-    """It parts the samples of a batch, and changes how much each sample's batch holds.
+    """It separates the samples of a batch, and changes how much each sample's batch holds.
 
     A mean over each batch's own tokens only shows where those counts change.
     """
@@ -98,7 +98,7 @@ def _order(homes: Sequence[int], sizes: Sequence[int]) -> list[int]:
         new_homes = [0] * count
         for place, source in enumerate(order):
             new_homes[source] = homes[place]
-        parted = sum(new_homes[i] != new_homes[j] for i, j in together) / max(len(together), 1)
+        separated = sum(new_homes[i] != new_homes[j] for i, j in together) / max(len(together), 1)
         after = _totals(new_homes, sizes)
         change = sum(
             abs(after[new] - before[old]) for old, new in zip(homes, new_homes, strict=True)
@@ -106,7 +106,7 @@ def _order(homes: Sequence[int], sizes: Sequence[int]) -> list[int]:
         # A script may split a batch itself, so neighbours should not stay neighbours.
         apart = sum(abs(i - j) > 1 for i, j in pairwise(order))
         moved = sum(place != source for place, source in enumerate(order))
-        return min(parted, _MIXED), change, apart, moved
+        return min(separated, _MIXED), change, apart, moved
 
     shuffles = [generator.sample(range(count), count) for _ in range(_SHUFFLES)]
     return max([sorted(range(count), key=sizes.__getitem__), *shuffles], key=merit)

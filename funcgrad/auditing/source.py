@@ -23,7 +23,7 @@ _SAME, _NOISE = 2.0**-22, 2.0**-40
 """The compiler may work out a constant in float32, and a gradient may be zero on paper."""
 
 _OTHER_INPUTS = (
-    "When {name} was started again, its model was given other inputs, or the step had another "
+    "When {name} was run again, its model was given other inputs, or the step had another "
     "number of backward passes. Look for data that comes from a clock or an unseeded generator, "
     "and for code between the DataLoader and the model that mixes or picks the samples of a batch."
 )
@@ -90,18 +90,18 @@ class ScriptSource:
         # Later starts have their dropout off, which experiments with the compiler may ask for.
         known = {COMPILE, "expectations"} if compiling else set()
         if any(change.name not in known for change in changes):
-            raise Unavailable("is not started for that")
+            raise Unavailable("is not run for that")
         if request.nudge is not None:
             is_probed = request.nudge.target != "digits" and request.nudge.seed < self.script.probes
             if changes or not is_probed:
-                raise Unavailable("is not started for that")
+                raise Unavailable("is not run for that")
             return self._started(Request(request.precision, nudge=request.nudge))
         offers = _offered(request.precision, self.script.first_run.tracer)
         offer = next((offer for offer in offers if _serves(offer, request)), None)
         if offer is None or (
             request.checked and offer not in self.steps and not self._suspects_an_op()
         ):
-            raise Unavailable("is not started for that")
+            raise Unavailable("is not run for that")
         if self.script.first_run.run.compilation is None or request.observers:
             return self._started(offer)
         # Observed starts run eagerly. So they repeat compiled code only where the two agree.
@@ -153,7 +153,7 @@ class ScriptSource:
 
     def _start(self, request: Request) -> Step | Unavailable:
         if self.script.starts >= STARTS:
-            return Unavailable(f"has been started {STARTS} times")
+            return Unavailable(f"has been run {STARTS} times")
         purpose = [self.label, request.precision and f"in {request.precision}"]
         if request.interventions:
             purpose.append(
@@ -170,7 +170,7 @@ class ScriptSource:
             return self.script.again(request, self.feeds, how)
         except ScriptError as error:
             last_words = str(error).splitlines()[-1].strip()
-            return Unavailable(f"failed when it was started {how} ({last_words:.200})")
+            return Unavailable(f"failed when it was run {how} ({last_words:.200})")
 
 
 @dataclass(frozen=True)
@@ -205,5 +205,5 @@ class Unobserved:
 
     def run(self, request: Request) -> Run:
         if request.repeat or request.follow or request.observers:
-            raise Unavailable("is not started for that")
+            raise Unavailable("is not run for that")
         return self.source.run(request)

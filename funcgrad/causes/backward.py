@@ -1,4 +1,4 @@
-"""The forward passes agree, and the backward passes do not."""
+"""Finds the cause `backward`: the forward passes agree, and the backward passes do not."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def changed_activations(rest: Remainder) -> Remainder:
 
 
 def located_backward(rest: Remainder) -> Remainder:
-    """Where the gradients part, going from the loss towards the input."""
+    """Where the gradients first differ, going from the loss towards the input."""
     if rest.losses_agree is False:
         return rest
     finding = Finding("backward", listing(rest.open), ("gradients differ",), {"names": rest.open})
@@ -123,7 +123,7 @@ def _divergence(rest: Remainder) -> Finding | None:
     if divergence.uses:
         nodes = list(dict.fromkeys(use.node for use in divergence.uses))
         facts |= {"node": " or ".join(nodes[:3]), "place": divergence.place}
-        claim, where = "gradients part", divergence.place.of(facts["node"])
+        claim, where = "node sends another gradient", divergence.place.of(facts["node"])
     else:
         facts["place"] = site.place
         claim, where = "gradient hooked" if divergence.hooked else "gradient differs", str(site)

@@ -1,4 +1,4 @@
-"""A compiled region differs from the same code run eagerly: which one, and at what stage."""
+"""Finds the cause `compiled`: which region differs from its eager code, and at what stage."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def shared_compilation(judgement: Judgement) -> list[Finding]:
     if _log(judgement.runs[0]).draws:
         changes = (*changes, _CALM)
     sources = _Once(source), _Once(source, eager=True)
-    pair = Pair(sources, ("each route", "eager code"), interventions=changes)
+    pair = Pair(sources, ("each run", "eager code"), interventions=changes)
     with suppress(Unavailable):
         against = run_experiments(pair)
         if against.ruling.verdict is Verdict.MISMATCH:

@@ -1,4 +1,4 @@
-"""A sample's result depends on the other samples, and the routes group them differently."""
+"""Finds the cause `sample_coupling`: a sample's result depends on the others in its batch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`.grad` is not the sum of what backward delivered."""
+"""Finds the cause `grad_edited`: `.grad` is not the sum of what backward delivered."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def _blame(rest: Remainder, sides: Sequence[int], after: Remainder) -> Remainder
     # Where both routes edit, the one that does more than rescale is at fault.
     side = next((s for s in sides if rest.factors[s] is None), sides[0])
     clip = None if _UNCLIPPED in rest.pair.interventions else _clip(rest, side)
-    how = "Without that" if len(sides) == 1 else "Without the edits of both routes"
+    how = "Without that" if len(sides) == 1 else "Without the edits to .grad"
     if len(sides) == 2 and None not in rest.factors:
         side = int(_clip(rest, 1) is None)
         facts = {**rest.roles(side), "factor": rest.factors[side], "theirs": rest.factors[1 - side]}

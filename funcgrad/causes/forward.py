@@ -1,4 +1,4 @@
-"""The routes already differ in their forward passes."""
+"""Finds the cause `forward`: the routes already differ in their forward passes."""
 
 from __future__ import annotations
 
@@ -58,14 +58,14 @@ def _finding(rest: Remainder, divergences: list[Divergence]) -> Finding:
     elif share == 1 and site.moves:
         claims.append("other order")
     else:
-        claims.append("some values part" if share and 0.02 < share < 1 else "values part")
+        claims.append("some values differ" if share and 0.02 < share < 1 else "values differ")
     for other in others:
         twin = compared.site(other)
         facts |= {"other_site": str(twin), "other_place": twin.place}
         if compared.is_superset(other):
             claims.append("other has more")
         elif other.origin != first.origin:
-            claims.append("other values part")
+            claims.append("other values differ")
         if twin.op == site.op:
             for key in _other_arguments(site.arguments, twin.arguments)[:1]:
                 ours, theirs = (s.arguments.get(key, "the default") for s in (site, twin))

@@ -1,4 +1,4 @@
-"""A gradient hook runs on one route only, or more often on one."""
+"""Finds a gradient hook that runs on one route only, or more often on one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An op's kernel is wrong. That fails a check even if both routes share it, and so agree."""
+"""Finds the cause `kernel`: an op that is wrong, even if both routes share it and so agree."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def wrong_kernels(judgement: Judgement) -> list[Finding]:
     for finding in (finding for own in found.values() for finding in own):
         known = findings.setdefault(finding.facts["name"], finding)
         if evidence.borrowed or known.facts["route"] != finding.facts["route"]:
-            facts = {**known.facts, "route": "each route"}
+            facts = {**known.facts, "route": "each run"}
             findings[finding.facts["name"]] = replace(known, facts=facts)
     return list(findings.values())[:_NAMED]
 

@@ -1,4 +1,4 @@
-"""Finds where two runs part, forward or backward, by their values alone.
+"""Finds where two runs first differ, forward or backward, by their values alone.
 
 Two formulas for one result differ on the way, and meet again. So a difference only counts if
 nothing that agrees is computed from it later.
@@ -194,7 +194,7 @@ class Comparison:
 
     @cached_property
     def forward(self) -> list[Divergence]:
-        """Each run's parting, if it has one. The one that says most comes first."""
+        """Each run's divergence, if it has one. The one that says most comes first."""
         found = [divergence for side in (1, 0) if (divergence := self.sides[side].forward())]
         found = [divergence for divergence in found if not divergence.harmless] or found
         if len(found) == 1 and not self.sides[found[0].side].lookup.own.arrivals:

@@ -1,4 +1,4 @@
-"""A parameter gets a gradient on one route only."""
+"""Finds the cause `missing_gradient`, and what keeps one route from reaching the parameter."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ def _watched(judgement: Judgement, side: int, name: str, precision: Precision | 
 
 
 def _error(judgement: Judgement, side: int, grads: Sketches | None = None) -> float:
-    """A route's relative error in the damaged parameters, or that of `grads` in its place."""
+    """A route's relative error in the imprecise parameters, or that of `grads` in its place."""
     rows, figures = report_of(judgement).parameters, judgement.evidence.figures
     names = [name for name, row in rows.items() if not row.verdict.ok] or list(rows)
     exact = judgement.runs[side].sketches
@@ -67,7 +67,7 @@ def ill_conditioned(judgement: Judgement) -> list[Finding]:
     factor, where = _amplifier(judgement, side)
     if not both and factor < _TELLING:
         return []
-    route = "each route" if both else judgement.pair.names[side]
+    route = "each run" if both else judgement.pair.names[side]
     facts = {"route": route, "error": max(errors), "factor": factor, "place": where}
     if factor > WORSE:
         return [Finding("ill_conditioned", where, ("inaccurate", "amplified"), facts)]

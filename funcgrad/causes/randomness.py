@@ -1,4 +1,4 @@
-"""The routes drew different random numbers."""
+"""Finds the cause `randomness`, and confirms it with the random numbers switched off."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Causes where both sides may be wrong alike, as when one script's samples are dealt twice.
+"""Causes where both sides may be wrong alike, as when one script's samples are regrouped.
 
 Neither gradient is then a mix of the other's parts. They agree once both are put right.
 """

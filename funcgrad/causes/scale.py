@@ -1,4 +1,4 @@
-"""One gradient is a multiple of the other, in every parameter or in a few."""
+"""Finds the cause `scale`: one gradient is a multiple of the other, in all parameters or some."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A tied or reused parameter loses one of its uses, or counts one twice."""
+"""Finds the cause `shared_parameter`: one use of a parameter is lost, or counted twice."""
 
 from __future__ import annotations
 
@@ -35,5 +35,5 @@ def shared_parameter(rest: Remainder) -> Remainder:
             finding = Finding(
                 "shared_parameter", f"{listing(list(odd), 2)}: {place}", (claim,), facts
             )
-            return after.confirming(finding, "With the same uses on both routes")
+            return after.confirming(finding, "With the same uses in both runs")
     return rest

@@ -1,4 +1,4 @@
-"""The routes pick different subgradients where values tie, or lie exactly on a kink."""
+"""Finds the cause `tie`: different subgradients where values tie, or lie exactly on a kink."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One route's gradient is another mix of the other's backward passes, or of its loss's terms."""
+"""Finds the cause `weighting`: the routes weigh the same passes or loss terms differently."""
 
 from __future__ import annotations
 
@@ -64,13 +64,13 @@ def _by_counts(
 
 
 def normalisers(rest: Remainder, side: int) -> str:
-    """What a route divides its losses by."""
+    """What a route divides its losses by, or an empty string if no divisor was found."""
     found = []
     for (what, line), values in counts_of(rest.traces[side]).items():
         shown = listing(values[:1] if len(set(values)) == 1 else values, 8)
         if line:
             found.append(f"{shown}{'' if what == DIVISOR else ' ' + what} at {line}")
-    return "by " + ", and by ".join(found[:3]) if found else "by nothing that was seen"
+    return "by " + ", and by ".join(found[:3]) if found else ""
 
 
 def shared_curve(rest: Remainder) -> str:
@@ -110,10 +110,12 @@ def _mixed(rest: Remainder, side: int, parts: Sequence[Pass], partly: bool = Fal
         return rest
     pieces = "terms" if parts[0].loss is None else rest.pair.pieces or "backward passes"
     facts |= {**rest.roles(side), "count": len(parts), "pieces": pieces, "weights": weights}
+    divisors = []
     if all(sum(own.arrived for own in trace.passes) > 1 for trace in rest.traces):
         claim = "both accumulate"
         facts |= {"ours": normalisers(rest, side), "theirs": normalisers(rest, 1 - side)}
-    finding = Finding("weighting", facts.get("line") or parts[0].line, (claim,), facts)
+        divisors = [f"{whose} divisors" for whose in ("their", "our") if facts[f"{whose}s"]]
+    finding = Finding("weighting", facts.get("line") or parts[0].line, (claim, *divisors), facts)
     whose = f"those of {facts['route']}" if claim == "both accumulate" else "them"
     return after.confirming(finding, f"With {whose} multiplied by {listing(weights, 8)}")
 

@@ -27,7 +27,7 @@ from funcgrad.pytorch.function_calls import definition_of
 from funcgrad.pytorch.graph import nodes_of
 from funcgrad.pytorch.source import describe_error
 from funcgrad.report.data import Cause, Report, Verdict
-from funcgrad.report.findings import TEST_IT_ALONE
+from funcgrad.report.findings import COMPARE_FACTORS, TEST_IT_ALONE
 from funcgrad.report.tables import listing
 from funcgrad.runs.finding import Finding
 from funcgrad.runs.measure import distance, unit_roundoff
@@ -93,13 +93,13 @@ def _in_each_scenario(
     reports: list[Report] = []
     for scenario in scenarios(outputs):
         try:
-            report = _hear(source, fn, reference, scenario, faults)
+            report = _compared(source, fn, reference, scenario, faults)
         except RuntimeError as error:
             if not reports:
                 raise
             facts = {"scenario": scenario.description, "error": describe_error(error)}
             faults = [Finding("backward", "fn", ("backward raises",), facts)]
-            report = _hear(source, fn, reference, Scenario(""), faults)
+            report = _compared(source, fn, reference, Scenario(""), faults)
         if not report.ok:
             break
         reports.append(report)
@@ -136,7 +136,7 @@ def _with_moved_weights(
         with source.sandbox():
             names = move_fresh_(weights)
             with suppress(Exception):  # fn may insist on the values that it was given.
-                moved = _hear(source, fn, reference, Scenario(""), [])
+                moved = _compared(source, fn, reference, Scenario(""), [])
         if moved is not None and moved.verdict is Verdict.MISMATCH:
             note = f"Found with {listing(names)} moved off all ones or all zeros."
             return replace(moved, notes=(note, *moved.notes))
@@ -206,7 +206,7 @@ def _checked_outputs(
     return outputs, notes
 
 
-def _hear(
+def _compared(
     source: RouteSource,
     fn: Function,
     reference: Function | None,
@@ -231,6 +231,8 @@ def _hear(
 
 def _at_backward(cause: Cause, source: RouteSource, fn: Function) -> Cause:
     """The line that calls a Function is the check's own, so the place to look is its backward."""
+    if cause.code == "scale":  # The loss is the check's own too.
+        return replace(cause, remedy=COMPARE_FACTORS)
     places = _backwards(source, fn) if cause.code == "backward" else {}
     for name, where in places.items():
         if cause.where.startswith((f"{name}.backward", f"{name}Backward")):
@@ -302,7 +304,7 @@ def _judged(
     evidence = "float64 finite differences in four directions an input, with an error estimate."
     if differences.kernels:
         evidence = (
-            f"finite differences in fn's own precision, since {differences.kernels[0]} has no "
-            "float64 replay. This check is less sensitive."
+            f"finite differences in fn's own precision, since {differences.kernels[0]} cannot run "
+            "in float64. This check is less sensitive."
         )
     return replace(report, evidence=evidence, causes=(*report.causes, *map(worded, findings)))

@@ -1,4 +1,4 @@
-"""Any two ways of computing a gradient."""
+"""`compare`: do two pieces of training code give the same gradient?"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Do two training runs part faster than rounding alone makes them part?"""
+"""Do two training runs drift apart faster than rounding explains?"""
 
 from __future__ import annotations
 
@@ -177,12 +177,12 @@ def check_drift(
     progress: bool = True,
     allow: Allow = (),
 ) -> Report:
-    """Train both routes from the same start, and judge whether they part faster than rounding.
+    """Train both routes from the same start, and judge whether rounding explains their drift.
 
     `optimizer` makes a new optimizer from a list of parameters. `batches` is read once and kept,
     one step a batch. `controls` further runs are disturbed only at rounding level. The routes are
-    compared at equal weights at `checkpoints` steps, and where they part. `report.drift` has the
-    curves. It costs `controls + 3` training runs, on copies of the weights.
+    compared at equal weights at `checkpoints` steps, and where they diverge. `report.drift` has
+    the curves. It costs `controls + 3` training runs, on copies of the weights.
 
     >>> def route(model, x):
     ...     model(x).square().mean().backward()
@@ -251,9 +251,9 @@ def _report(reports: list[tuple[int, Report]], drift: Drift) -> Report:
     verdicts = [verdict for _, verdict in drift.checked]
     verdict = over_training(verdicts, drift.parts_at is not None, any(drift.distance))
     runs = (
-        "the runs part no faster than rounding alone makes them part"
+        "the runs drift apart no faster than rounding explains"
         if drift.parts_at is None
-        else f"from step {drift.parts_at}, the runs part faster than rounding alone makes them part"
+        else f"from step {drift.parts_at}, the runs drift apart faster than rounding explains"
     )
     summary = f"{runs}. At step {step}, with equal weights, {report.summary}"
     if failed and drift.parts_at is None:

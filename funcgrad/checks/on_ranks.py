@@ -69,7 +69,7 @@ def examine_on_ranks(
     if report.verdict is Verdict.MISMATCH:
         report = replace(report, causes=(*map(worded, found), *report.causes))
     if both := [name for name in unsynced[0] if name in unsynced[1]]:
-        note = f"On both routes the ranks end with different gradients for {listing(both)}."
+        note = f"In both runs the ranks end with different gradients for {listing(both)}."
         report = replace(report, notes=(*report.notes, note))
     return report
 

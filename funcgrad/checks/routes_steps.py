@@ -60,7 +60,7 @@ def with_difference(report: Report, result: Result, judged_step: int) -> Report:
     if report.verdict is Verdict.NONFINITE:
         return report
     if not result.findings:
-        lines = left_open(result.parted, listing(result.untried)) if report.ok else []
+        lines = left_open(result.diverged, listing(result.untried)) if report.ok else []
         return replace(report, unchecked=(*report.unchecked, *lines))
     fault = result.findings[-1]
     is_gradient = fault.claims[0] == "other gradient"

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from funcgrad import __version__
 
-_STATUSES = "Exit status: 0 for identical or rounding, 1 for any other verdict, 2 for bad input."
+_STATUSES = (
+    "Exit status: 0 for a pass, 1 for a failed or inconclusive check, 2 if it could not run."
+)
 
 
 def new_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="funcgrad",
-        description="Say whether two PyTorch gradients differ by rounding or by a bug.",
+        description="Find bugs in PyTorch training that raise no error. To begin: "
+        "funcgrad audit -- python train.py",
         epilog=_STATUSES,
     )
     parser.add_argument("--version", action="version", version=f"funcgrad {__version__}")
@@ -24,8 +27,8 @@ def new_parser() -> argparse.ArgumentParser:
         help="check the steps of an unmodified training script",
         description="Record three optimizer steps of COMMAND, and check each link: the data, the "
         "loss, hand-written backward passes, accumulation, ranks, clipping, precision, the update "
-        "and the learning rate. COMMAND is started up to three times, or six to find a cause, and "
-        "what it writes is thrown away.",
+        "and the learning rate. COMMAND usually runs three times, or up to six to find a cause. "
+        "What it writes is thrown away, but what it sends is not, so switch trackers off.",
         usage="funcgrad audit [options] -- COMMAND...",
         epilog=_STATUSES,
     )
@@ -34,7 +37,8 @@ def new_parser() -> argparse.ArgumentParser:
         "check",
         help="run the check that a Python file describes",
         description="Run FILE.py and call its build(), which returns a dict with 'model', 'batch', "
-        "and either 'route_a' and 'route_b', which are compared, or 'loss_fn'.",
+        "and either 'route_a' and 'route_b', which are compared, or 'loss_fn'. A route is a "
+        "function (model, batch) that calls backward(), and loss_fn(model, batch) returns losses.",
         epilog=_STATUSES,
     )
     _add_check_arguments(check)
@@ -68,13 +72,16 @@ def _add_audit_arguments(audit: argparse.ArgumentParser) -> None:
         "words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what starts the training"
     )
     audit.add_argument(
-        "--against", type=_words, metavar='"COMMAND"', help="one that should take the same steps"
+        "--against",
+        type=_words,
+        metavar='"COMMAND"',
+        help="a second command that should take the same steps",
     )
     audit.add_argument(
         "--resume",
         type=_words,
         metavar='"COMMAND"',
-        help="one that goes on from the checkpoint that COMMAND writes",
+        help="a command that goes on from the checkpoint that COMMAND writes",
     )
     audit.add_argument(
         "--step", type=_count, default=1, metavar="N", help="the first step to check (default: 1)"
@@ -90,7 +97,7 @@ def _add_audit_arguments(audit: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="CHECK",
-        help="a check that must not be skipped, such as regrouping",
+        help="a check that must not be skipped, by its name in the report, such as regrouping",
     )
     audit.add_argument("--strict", action="store_true", help="let warnings fail")
     audit.add_argument(
@@ -102,7 +109,7 @@ def _add_audit_arguments(audit: argparse.ArgumentParser) -> None:
         "randomness, not_optimized or unsynced",
     )
     audit.add_argument(
-        "--timeout", type=float, metavar="S", help="the most seconds that one start may take"
+        "--timeout", type=float, metavar="S", help="the most seconds that one run may take"
     )
     audit.add_argument(
         "--shared",
@@ -149,7 +156,7 @@ def _add_diff_arguments(diff: argparse.ArgumentParser) -> None:
         type=Path,
         nargs=2,
         metavar=("A64", "B64"),
-        help="the same two computations in float64, as funcgrad.save_gradients writes them",
+        help="the same two gradients computed in float64, as funcgrad.save_gradients writes them",
     )
     diff.add_argument(
         "--autocast",

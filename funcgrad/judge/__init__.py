@@ -1,1 +1,5 @@
-"""Runs routes, replays them in float64, and decides."""
+"""Decides whether two gradients differ by rounding or by a bug, from their runs in float64.
+
+`checks.examine` calls it with a pair of sources. It knows nothing of where runs come from, and each
+allowance is derived in `allowances`, never tuned to a case.
+"""

@@ -1,4 +1,4 @@
-"""Whether rounding has damaged a route's gradient, as its distance from its own replay shows."""
+"""Whether rounding has ruined a route's gradient, as its distance from its own replay shows."""
 
 from __future__ import annotations
 

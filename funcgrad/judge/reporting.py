@@ -24,25 +24,25 @@ from funcgrad.runs.ratio import ratio
 _NOTES = {
     "varies": "Run twice from the same weights, batch and random state, {name} does not repeat "
     "itself. Look for a counter, an iterator, a clock or an unseeded generator that it reads, and "
-    "reset that at the start of the route.",
+    "reset that before the step.",
     "tipped": "Rounding tipped a maximum, a ReLU or a comparison, which moves these gradients far "
     "from their float64 values. With those decided alike, the rest is ordinary rounding.",
-    "strayed": "In float64 the routes fall on different sides of a tie or a threshold. With those "
+    "strayed": "In float64 the runs fall on different sides of a tie or a threshold. With those "
     "decided as in the real runs, they agree.",
     "rounded beforehand": "The gap stays in float64, and comes from values that {name} takes "
     "already rounded: a table, a buffer, a cached result or a kernel's output.",
     "uncompiled": "torch.compile left code uncompiled, so only its eager form was judged. It may "
     "be switched off, have reached its recompile limit, or have found nothing that it can trace: "
     "TORCH_LOGS=graph_breaks,recompiles says which.",
-    "empty": "Every gradient is zero on both routes, so there was nothing to compare. Look "
+    "empty": "Every gradient is zero, so there was nothing to compare. Look "
     "for a loss with no targets, or for code that clears .grad before it is read.",
-    "unlike": "The float64 replay of {name} does not resemble its real run, so it cannot vouch for "
-    "it. Either those gradients are nothing but rounding noise, or the replay has lost values that "
-    "went through code outside PyTorch's ops.",
+    "unlike": "Run again in float64, {name} does not resemble its real run, so the two cannot be "
+    "compared. Either those gradients are nothing but rounding noise, or values went through code "
+    "outside PyTorch's ops, and were lost in float64.",
     "blind": "Rounding alone moves these gradients so far that it would hide a bug.",
-    "unprobed": "The replays differ, but by no more than rounding that they could not remove, and "
-    "that rounding could not be measured.",
-    "unvouched": "The replays differ, but by so little that a float32 step left in them would "
+    "unprobed": "The gradients differ a little in float64. Rounding that float64 does not remove "
+    "may explain that, and it could not be measured.",
+    "unvouched": "The float64 files differ by so little that a float32 step left in them would "
     "explain it. Save each pair with funcgrad.save_gradients(model, route, batch, path).",
     "bare": "Only a float64 replay tells rounding from a bug. On each side, call "
     "funcgrad.save_gradients(model, route, batch, 'a.safetensors'), which also writes "
@@ -154,12 +154,12 @@ def _precision_loss(judgement: Judgement) -> str:
 def _basis(judgement: Judgement) -> str:
     evidence = judgement.evidence
     if judgement.ruling.verdict is Verdict.NONFINITE:
-        return "the gradients of one run of each route."
+        return "the gradients as the code computed them, and the values that led to them."
     if rules.is_bare(evidence):
         return "the two gradients alone, with no float64 replay."
     if evidence.unit == DOUBLE:
         return (
-            "the model is already in float64, so its noise was measured by running both routes "
+            "the model is already in float64, so its noise was measured by running it "
             "again with the last digit of the weights and inputs changed."
         )
     refusal = judgement.refusals.get(Experiment.REPLAY)
@@ -171,7 +171,7 @@ def _basis(judgement: Judgement) -> str:
         )
     kernels = list(dict.fromkeys(k for run in judgement.runs for k in run.kernels))
     text = (
-        f"both routes were run again {'' if kernels else 'entirely '}in "
+        f"the gradients were computed again {'' if kernels else 'entirely '}in "
         f"{_DTYPES[evidence.precision]}, and compared parameter by parameter."
     )
     if refusal:
@@ -179,8 +179,8 @@ def _basis(judgement: Judgement) -> str:
     if kernels:
         more = f" and {len(kernels) - 1} more" if kernels[1:] else ""
         text += (
-            f" Some values kept their rounding, from {kernels[0]}{more}. The check allows for "
-            "that noise, which makes it less sensitive."
+            f" Values from {kernels[0]}{more} could not be computed that way, and kept their "
+            "rounding. That makes the check less sensitive."
         )
     return text
 
@@ -196,7 +196,7 @@ def _notes(judgement: Judgement) -> list[str]:
         notes.append("These are the gradients before clipping, which hides a part of their gap.")
     if NEARBY in judgement.pair.interventions:
         notes.append(
-            "At the given weights the routes agree, but some gradients are zero there. This was "
+            "At the given weights the gradients agree, but some of them are zero. This was "
             "found with small values in the weights that are all zero, as after a few steps."
         )
     notes += _unreached(evidence)
@@ -236,8 +236,8 @@ def _unchecked(judgement: Judgement, reach: dict[str, float] | None) -> list[str
     zero = [name for name in unseen if not figures[name].norm and not all(figures[name].absent)]
     noisy = [name for name in unseen if figures[name].norm]
     for names, why in (
-        (zero, "the gradient is zero on both routes"),
-        (noisy, "the gradient is zero on paper, or no larger than its noise"),
+        (zero, "the gradient is zero"),
+        (noisy, "the gradient is mathematically zero, or no larger than its rounding error"),
     ):
         if names:
             unchecked.append(f"{listing(names)}: {why}.")
@@ -246,4 +246,4 @@ def _unchecked(judgement: Judgement, reach: dict[str, float] | None) -> list[str
 
 def _unreached(evidence: Evidence) -> list[str]:
     absent = [name for name, f in evidence.figures.items() if all(f.absent)]
-    return [f"Neither route gives a gradient to {listing(absent)}."] if absent else []
+    return [f"No gradient reaches {listing(absent)}."] if absent else []

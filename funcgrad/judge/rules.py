@@ -250,11 +250,11 @@ def _varies(evidence: Evidence, side: int) -> bool:
     )
 
 
-def over_training(steps: Sequence[Verdict], parted: bool, moved: bool) -> Verdict:
-    """From the verdicts at equal weights, and from whether the runs part faster than rounding."""
+def over_training(steps: Sequence[Verdict], diverged: bool, moved: bool) -> Verdict:
+    """From the verdicts at equal weights, and from whether the runs have diverged."""
     for verdict in steps:
         if not verdict.ok:
             return verdict
-    if parted:
+    if diverged:
         return Verdict.INCONCLUSIVE
     return Verdict.ROUNDING if moved or Verdict.ROUNDING in steps else Verdict.IDENTICAL

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from funcgrad.pytorch.registry import TorchAttribute, TorchName, patched
 
-_REPLAY, _LIMIT = "replaying collectives", "a timeout on a device's collectives"
+_REPLAY, _LIMIT = "collectives in float64", "a timeout on a device's collectives"
 _WAIT = TorchName("torch.ops._c10d_functional.wait_tensor", needed_for=_REPLAY)
 _BOXED = TorchName("torch.ScriptObject", needed_for=_REPLAY)
 _UNBOX = TorchName("torch._C._distributed_c10d.Work.unbox", needed_for=_REPLAY)

@@ -32,7 +32,10 @@ _CLASS = re.compile(r"^(\s*class )\S*<lambda>", re.MULTILINE)
 _LONG = torch.iinfo(torch.long)
 _drawing = ContextVar("drawing", default=False)
 
-_FEATURE, _COMPILED = "replaying Inductor's graphs", "torch._inductor.output_code.CompiledFxGraph"
+_FEATURE, _COMPILED = (
+    "running Inductor's graphs in float64",
+    "torch._inductor.output_code.CompiledFxGraph",
+)
 _CALL = TorchName(f"{_COMPILED}.__call__", needed_for=_FEATURE)
 _CREATE = TorchName(f"{_COMPILED}.__init__", needed_for=_FEATURE)
 _SOURCE = TorchAttribute(f"{_COMPILED}.inductor_post_grad_graph_str", needed_for=_FEATURE)

@@ -18,7 +18,7 @@ _PRE_HOOKS = TorchAttribute("torch.nn.Module._forward_pre_hooks", needed_for=_ST
 _HOOKS = TorchAttribute("torch.nn.Module._forward_hooks", needed_for=_STATE)
 _PARAMETRIZED = TorchName("torch.nn.utils.parametrize._cache", needed_for=_STATE)
 _RECURRENT = [
-    TorchName(f"torch._VF.{name}", needed_for="replaying recurrent layers exactly")
+    TorchName(f"torch._VF.{name}", needed_for="recurrent layers in float64")
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
 ]
 

@@ -24,7 +24,7 @@ _FULL_NAME = TorchAttribute(
     "torch._ops.OpOverloadPacket._qualified_op_name", needed_for="telling custom ops apart"
 )
 _GROUPED_MM = TorchName("torch._grouped_mm", needed_for="vectorizing a mixture of experts")
-update_scale = TorchName("torch._amp_update_scale_", needed_for="replaying a GradScaler")
+update_scale = TorchName("torch._amp_update_scale_", needed_for="a GradScaler in float64")
 
 GROUPED_MM: Any = _GROUPED_MM.value if _GROUPED_MM.exists else None
 """A key in tables of functions. Where PyTorch lacks it, nothing can call it."""

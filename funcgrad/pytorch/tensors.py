@@ -17,10 +17,10 @@ _BASE = TorchAttribute("torch.Tensor._base", needed_for="vectorized gradients")
 _ALIAS = TorchName("torch.ops.aten._unsafe_view", needed_for="vectorized gradients")
 _INDICES = TorchAttribute("torch.Tensor._indices", needed_for="sparse tensors")
 _VALUES = TorchAttribute("torch.Tensor._values", needed_for="sparse tensors")
-_IS_ZERO = TorchAttribute("torch.Tensor._is_zerotensor", needed_for="the float64 replay")
-_NEGATED = TorchName("torch._neg_view", needed_for="replaying complex numbers")
+_IS_ZERO = TorchAttribute("torch.Tensor._is_zerotensor", needed_for="running code in float64")
+_NEGATED = TorchName("torch._neg_view", needed_for="complex numbers in float64")
 _ADDRESS = TorchAttribute("torch.UntypedStorage._cdata", needed_for="telling tensors apart")
-_RESIZE = TorchName("torch.UntypedStorage.resize_", needed_for="replaying a sharded model")
+_RESIZE = TorchName("torch.UntypedStorage.resize_", needed_for="a sharded model in float64")
 
 SPARE_GENERATOR_BYTE = 24
 """In a CPU generator's state: the low byte of the twister's first word, which is never read."""

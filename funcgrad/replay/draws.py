@@ -1,4 +1,4 @@
-"""PyTorch's random ops."""
+"""Recognises PyTorch's random ops, and replaces their draws where a request asks for that."""
 
 from __future__ import annotations
 

@@ -1,1 +1,4 @@
-"""Result data and its rendering."""
+"""Results as frozen data, the sentences for each finding, and their text, HTML and pictures.
+
+Nothing here measures or decides, and no other code may branch on a sentence.
+"""

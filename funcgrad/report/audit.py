@@ -7,20 +7,23 @@ from collections.abc import Sequence
 from funcgrad.report.fields import Verdict
 
 ALLOWED = "{code}, which was allowed: {where}."
-REQUIRED = "the check `{name}` was asked for, and could not be made."
-DROPOUT = "Dropout in float64: it was off for `precision` and the comparison, and on for the rest."
+REQUIRED = "the check `{name}` was asked for, and had to be skipped."
+DROPOUT = "The effect of dropout in the float64 runs, where it was off. The first run had it on."
 DRAWS = (
-    "Random numbers in float64: they were fixed, and dropout was off, for `precision` and the "
-    "comparison. The other checks ran with the script's own."
+    "The effect of dropout and other random numbers in the float64 runs, where they were off or "
+    "fixed. The first run had the script's own."
 )
-ZERO_WEIGHTS = "Gradients that are only zero at the start, as a fresh LoRA's: use --step 3."
+ZERO_WEIGHTS = (
+    "Gradients that are zero in step 1, against float64. If they only grow later, as a fresh "
+    "LoRA's do, use --step 3."
+)
 BATCH_NORM = (
     "{where} normalises with the statistics of its batch, so each sample's loss depends on the "
-    "others. That is as it is meant."
+    "others. That is usual, and needs no change."
 )
 TORCH_WARNS = "PyTorch warned at {where}: {message}"
 FAILED_LATER = "Later steps: the script stopped after step {step} ({error})."
-RESTING = "The optimizer of {names} has no part in the recorded steps. Try a later --step."
+RESTING = "The optimizer of {names} did not step in these steps. Try a later --step."
 EARLIER_STEP = "Step {step} is the first with a NaN or an infinity, so that one was examined."
 FIRST_FAULT = "The first fault is in step {step}, so that one was examined."
 EVENTS_ONLY = "what the script did in the recorded steps."
@@ -29,7 +32,7 @@ SUMMARIES = {
     Verdict.MISMATCH: "the step's gradient is wrong",
     Verdict.PRECISION_LOSS: "rounding has ruined the gradient",
     Verdict.NONFINITE: "there is a NaN or an infinity in the gradient",
-    Verdict.INCONCLUSIVE: "the evidence cannot tell whether the step's gradient is right",
+    Verdict.INCONCLUSIVE: "the audit cannot tell whether the step's gradient is right",
 }
 DIFFERS = {
     "regrouping": "the gradient changes when the same samples are put in other micro-batches",

@@ -47,7 +47,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         _IF_MEANT,
     ),
     "backward passes straight through": (
-        "{function} hands the gradient on to {input} as if its forward did nothing: a "
+        "{function} passes the gradient on to {input} as if its forward did nothing: a "
         "straight-through estimator.",
         _IF_MEANT,
     ),

@@ -19,9 +19,9 @@ _DETAILS = {
     "ranks differ": "the {ranks} data-parallel ranks get different samples",
     # loss
     "one batch": "each loss is of one batch, so no micro-batches or ranks have to be weighted",
-    "even": "the terms weigh the same in all {pieces} batches of a step, and no division by "
+    "even": "the terms weigh the same in each of a step's {pieces} batches, and no division by "
     "their number is missing or doubled",
-    "even, total unknown": "the terms weigh the same in all {pieces} batches of a step; their "
+    "even, total unknown": "the terms weigh the same in each of a step's {pieces} batches; their "
     "total could not be followed to the weights",
     "no terms": "backward starts from a tensor with a given gradient, and not from a loss",
     "loss not followed": "the gradient could not be followed from the loss to the optimizer",
@@ -46,7 +46,7 @@ _DETAILS = {
     "no clipping": "no code clips .grad",
     "clips once": "the gradient is clipped once, before the step, at {where}",
     # precision
-    "digits": "rounding puts the gradient off by {error:gap} at most, against float64",
+    "digits": "the gradient's relative error against float64 is at most {error:gap}",
     "is finite": "the gradient is finite",
     # update
     "moves": "the weights move by what {optimizers:plain} computes, and stay finite",
@@ -65,27 +65,27 @@ _DETAILS = {
     "single samples": "each micro-batch is one sample or one ready-made batch, so only their order "
     "could be changed; " + _AGAINST,
     "no loader": "the batches do not come from a DataLoader",
-    "untraced": "no batch of a DataLoader could be followed to the loss, or its samples cannot be "
-    "pickled",
-    "random collator": "the collator draws random numbers: the same samples give other batches",
+    "untraced": "the samples could not be regrouped: that needs a DataLoader whose batches reach "
+    "the loss, and whose samples can be pickled",
+    "random collator": "the DataLoader's collate_fn draws random numbers, so batches do not repeat",
     "one reads": "some ranks get their batches from another rank, and not from a DataLoader",
     "overlap": "the ranks share some of their batches, but not all",
     "partly used": "the step uses only a part of the batch that the DataLoader gave",
-    "unfit": "the collator refuses the samples in other groups ({error})",
+    "unfit": "the DataLoader's collate_fn refuses the samples in other groups ({error})",
     "one sample": "the DataLoader gave the step one sample, or one ready-made batch",
     "draws": "the step draws random numbers, which would not follow the samples",
     "changes its state": "each forward pass changes {names:list}, so a sample's place matters",
-    "behind a fault": "the fault above has to be fixed first",
-    "allowed": "the groupings differ by {code}, which was allowed",
+    "behind a fault": "the failed check has to be fixed first",
+    "allowed": "regrouping changes the gradient through {code}, which was allowed",
     "not finite": "the gradient is not finite",
-    "does not repeat": "started again, the script computed on other inputs, as with mixup or a "
+    "does not repeat": "run again, the script computed on different inputs, as with mixup or a "
     "generator without a seed",
-    "renamed": "started again, the script names its layers otherwise",
+    "renamed": "run again, the script gives its layers different names",
     "replay fails": "{error}",
     "no gradient": "no parameter has a .grad at the step: it was cleared, or is kept elsewhere, "
     "as with ZeRO 3",
     "collected elsewhere": "the micro-batches' gradients are collected outside .grad",
-    "no model": "the step has neither a module nor an optimizer from which it could be replayed",
+    "no model": "the step has neither a module nor an optimizer with which to run it in float64",
     "lazy": "lazy modules get their weights during this step; try --step 2",
     "not reached": "the recording ended before the step",
 }
@@ -105,7 +105,7 @@ _HEADLINES = {
     "sample_coupling": "a sample's loss depends on the other samples in its batch",
     "terms do not add up": "the gradients of the loss's terms do not add up to that of their sum",
     "backward": "a hand-written backward is not the derivative of its forward",
-    "compiled": "compiled code gives another gradient than eager code",
+    "compiled": "compiled code and eager code give different gradients",
     "kernel": "a kernel computes a wrong result",
     "never cleared": "the gradients are not cleared between steps",
     "closure keeps": "the closure does not clear the gradients",

@@ -122,13 +122,13 @@ class SumFigures:
 
 @dataclass(frozen=True)
 class Drift:
-    """How two training runs part. Entry i is the relative distance after step i, from 0."""
+    """How two training runs diverge. Entry i is the relative distance after step i, from 0."""
 
     distance: tuple[float, ...]
     control: tuple[float, ...]
     """The furthest that a run disturbed only at rounding level has moved away."""
     parts_at: int | None
-    """The step from which the routes part faster than rounding makes them, if they do."""
+    """The step from which the runs diverge faster than rounding explains, if they do."""
     checked: tuple[tuple[int, Verdict], ...]
     """The steps at which the routes were compared at equal weights, and the verdicts."""
 

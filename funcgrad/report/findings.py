@@ -1,4 +1,9 @@
-"""The words for each claim that a finding can make, and the remedy that goes with it."""
+"""The words for each claim that a finding can make, and the remedy that goes with it.
+
+The same sentence may be printed by `compare` and by an audit, whose reader has never met a route or
+a replay. So a sentence names a side as `{route}` or `{other}`, which the check fills in, and calls
+the two together "runs".
+"""
 
 from __future__ import annotations
 
@@ -19,13 +24,13 @@ from funcgrad.report.tables import digits_text, listing
 
 _RANDOM = (
     "Compare with the randomness off (allow=['randomness'], or dropout at 0), or "
-    "draw the numbers once and give them to both routes. Different masks alone are no bug in "
+    "draw the numbers once and give them to both runs. Different masks alone are no bug in "
     "training."
 )
-_CLIP = "Clip once, after the last backward pass, and in the same way in both routes."
-_SAME_EDIT = "Make the same edits in both routes, or none."
+_CLIP = "Clip once, after the last backward pass, and in the same way in both runs."
+_SAME_EDIT = "Make the same edits in both runs, or none."
 _IN_GRAPH = "Keep this step in the graph."
-_COMPARE = "Compare the routes' code there: data, modes, constants, masks and reductions."
+_COMPARE = "Compare the code of both there: data, modes, constants, masks and reductions."
 _LOOK = (
     "Look there for an autograd.Function, a hook, a detach, a write through .data, or a gradient "
     "that is taken without create_graph=True."
@@ -35,6 +40,7 @@ _SAFE_RANGE = (
     "that torch.where or a mask discards still takes part in backward."
 )
 TEST_IT_ALONE = " funcgrad.check_backward tests it alone."
+COMPARE_FACTORS = "Look for a constant factor in fn's formulas that the reference does not have."
 _CONTIGUOUS = "Call .contiguous() on grad_output."
 
 # A claim's sentence, then its remedy if it has one. The last remedy of a finding is the one shown.
@@ -44,17 +50,17 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     **history_claims.CLAIMS,
     **backward_claims.CLAIMS,
     **compiled_claims.CLAIMS,
-    "closed": ("{how}, the routes agree: the gap is {remaining:gap}.",),
+    "closed": ("{how}, the gradients agree: the gap is {remaining:gap}.",),
     "not closed": ("{how}, a gap of {remaining:gap} remains.",),
     "these differ": ("The gradients of {names:list} differ.",),
-    "draws differ": ("the routes draw different random numbers.", _RANDOM),
+    "draws differ": ("the two runs draw different random numbers.", _RANDOM),
     "draws again": (
         "{route} draws new random numbers when it recomputes its forward pass.",
         "Restore the random state before recomputing, as checkpoint(preserve_rng_state=True) does. "
         "Otherwise the gradient belongs to neither pass.",
     ),
     "python draws": (
-        "the routes draw different numbers from Python's or NumPy's generator, and the gradient "
+        "the two runs draw different numbers from Python's or NumPy's generator, and the gradient "
         "of {route} changes with their seed.",
         _RANDOM,
     ),
@@ -75,7 +81,7 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "zeros arrive": ("The graph reaches them, with zeros.", "Look for a factor of 0, or a hook."),
     "not in graph": (
         "They are not in its graph.",
-        "Use them in the loss, or freeze them in both routes.",
+        "Use them in the loss, or freeze them in both runs.",
     ),
     "cut": ("The graph is cut by {how}.", _IN_GRAPH),
     "cut without gradients": (
@@ -85,16 +91,16 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     "clips midway": ("{route} clips .grad between its backward passes.", _CLIP),
     "clips": ("{route} clips .grad at the end.", _CLIP),
     "clip differently": (
-        "both routes clip .grad at the end, but to other limits or in other groups.",
+        "both runs clip .grad at the end, but to other limits or in other groups.",
         _CLIP,
     ),
     "clips before an edit": (
-        "{route} clips .grad before it changes .grad again at {line}, so the limit "
-        "applies to other numbers than in {other}.",
+        "{route} clips .grad and then changes it again at {line}, so the limit does not apply to "
+        "the final gradient.",
         "Clip last, after every rescaling and reduction of .grad.",
     ),
     "rescale differently": (
-        "both routes rescale .grad at the end, as clipping does: {route} by {factor:.7g}, and "
+        "both runs rescale .grad at the end, as clipping does: {route} by {factor:.7g}, and "
         "{other} by {theirs:.7g}.",
         "Compare how each computes its factor. A norm over all parameters is the root of the sum "
         "of their squared norms.",
@@ -113,12 +119,12 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "hook on one route": (
         "only {route} runs the gradient hook {hook}.",
-        "Remove the hook, or register it in both routes.",
+        "Remove the hook, or register it in both runs.",
     ),
     "use lost": (
         "{names:list}, tied or reused, gets gradients from {count} uses in {route}. In {other} it "
         "lacks {use}.",
-        "Let both routes use one tensor there. Copying, resizing or loading a model, and "
+        "Let both runs use one tensor there. Copying, resizing or loading a model, and "
         "to_empty(), undo a tie: tie the weights again afterwards.",
     ),
     "use counted again": (
@@ -128,10 +134,10 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "hand.",
     ),
     "tie": (
-        "values tie, or lie exactly on a kink, and the routes pick different subgradients there. "
+        "values tie, or lie exactly on a kink, and the two runs pick different subgradients there. "
         "Both are valid.",
         "Nothing needs to change for training. To get equal gradients, use the same op in both "
-        "routes, or compare on data and weights without ties.",
+        "runs, or compare on data and weights without ties.",
     ),
     "not cleared": (
         "{route} counts its {count} backward passes {times:long} times: .grad is not cleared "
@@ -180,22 +186,23 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "Apply those weights.",
     ),
     "both accumulate": (
-        "both routes accumulate, and weigh their {pieces} differently. {other:start} divides "
-        "{theirs}. {route:start} divides {ours}.",
+        "both runs accumulate, and weigh their {pieces} differently.",
         "Decide which normaliser you mean, and use it in both. Only one that is the same for the "
         "whole step makes the gradient independent of how the batch is cut.",
     ),
+    "their divisors": ("{other} divides {theirs}.",),
+    "our divisors": ("{route} divides {ours}.",),
     "term weights": (
-        "the routes weigh the terms of the loss differently. In {route}, against {other}, the term "
+        "the runs weigh the terms of the loss differently. In {route}, against {other}, the term "
         "{terms}.",
-        "Decide what weight each term should have, and give it that in both routes. A backward() "
+        "Decide what weight each term should have, and give it that in both runs. A backward() "
         "that was only meant to find an input's gradient adds a term: use torch.autograd.grad.",
     ),
     "coupled": (
-        "in {site}, a sample's result depends on the other samples, and the routes group them "
+        "in {site}, a sample's result depends on the other samples, and the two runs group them "
         "differently.",
-        "Compute this step on the whole batch in both routes, for example by gathering its inputs, "
-        "or accept that it is computed for each group.",
+        "Compute this step on the whole batch in both runs, for example by gathering its inputs, "
+        "or accept that it is computed for each micro-batch or rank.",
     ),
     "packed": (
         "{route} packs samples into one row, and in {site} a change to one of them reaches the "
@@ -204,13 +211,14 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "boundaries, and reset any state that is carried along the row.",
     ),
     "batch statistics": (
-        "It normalises with the statistics of each group.",
-        "Use GroupNorm or LayerNorm, or put BatchNorm in eval mode; across processes, use "
-        "SyncBatchNorm. No weighting makes the statistics of parts equal those of the whole.",
+        "It normalises each batch with that batch's own statistics.",
+        "Use GroupNorm or LayerNorm, or across processes SyncBatchNorm. If its statistics are "
+        "already trained, put BatchNorm in eval mode. No weighting makes small batches equal one "
+        "large one.",
     ),
     "curved mean": (
         "the loss is not linear in a mean or sum over the samples, so each sample's gradient "
-        "depends on the others, and the routes group them differently.",
+        "depends on the others, and the two runs group them differently.",
         "Take the root, logarithm or ratio once, of the whole batch's mean, or train on the mean "
         "itself. No fixed weights make the parts add up.",
     ),
@@ -239,9 +247,9 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "{route} detaches a tensor, and loses the gradient that flows through it.",
         "Keep the tensor in the graph; across processes, use a differentiable gather.",
     ),
-    "gradients part": (
-        "going back from the loss, the first gradient of {route} that {other} does not have is the "
-        "one that {node} sends to the result of {site}.",
+    "node sends another gradient": (
+        "going back from the loss in {route}, the first gradient that differs is the one that "
+        "{node} sends to the result of {site}.",
         _LOOK,
     ),
     "gradient hooked": (
@@ -258,28 +266,28 @@ _CLAIMS: dict[str, tuple[str, ...]] = {
         "the total losses differ: {a:.10g} in {a_name} and {b:.10g} in {b_name}.",
         _COMPARE,
     ),
-    "values part": (
-        "the values of {route} part from those of {other} in {site}.",
+    "values differ": (
+        "the values of {route} first differ from those of {other} in {site}.",
         _COMPARE,
     ),
-    "some values part": (
-        "the values of {route} part from those of {other} in {site}, for about {share:.0%} of "
-        "the entries.",
+    "some values differ": (
+        "the values of {route} first differ from those of {other} in {site}, for about "
+        "{share:.0%} of the entries.",
         _COMPARE,
     ),
     "more values": (
         "from {site} on, {route} works with the values of {other} and with further ones, about "
         "{share:.0%} of the entries.",
-        "Look for samples, padding or positions that only one route leaves out.",
+        "Look for samples, padding or positions that only one run leaves out.",
     ),
     "other order": (
         "in {site}, {route} has the values of {other} in another order.",
-        "Compare the routes' reshapes, transposes and indices there.",
+        "Compare the reshapes, transposes and indices of both there.",
     ),
-    "other values part": ("Those of {other} part in {other_site}.",),
+    "other values differ": ("Those of {other} first differ in {other_site}.",),
     "other has more": (
         "{other:start} lets further values count, from {other_site} on.",
-        "Look for padding, or other samples' positions, that only one route leaves out.",
+        "Look for padding, or other samples' positions, that only one run leaves out.",
     ),
     "other argument": ("There {argument} is {ours} in {route}, and {theirs} in {other}.",),
     "attached": ("That is no part of the loss: {node} attaches it to the gradient.",),
@@ -352,6 +360,8 @@ class _Figures(Formatter):
             return " and ".join(filter(None, [", ".join(value[:-1]), value[-1]]))
         if format_spec == "rates":
             shown = [f"{rate:.3g}" for rate in value]
+            if len(set(value)) == 1:
+                return shown[0]
             return ", ".join(shown if len(shown) < 8 else [*shown[:4], "...", *shown[-2:]])
         if format_spec == "count":
             return str(len(value))

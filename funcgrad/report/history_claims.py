@@ -117,17 +117,17 @@ HEADLINES = {
     "shuffled otherwise": "from {when}, {route} has its samples in another order",
     "other inputs": "from {when}, {route} gives its model other inputs",
     "other draws": "from {when}, {route} draws other random numbers",
-    "other rate": "in {when}, {route} has another learning rate than {other}",
-    "other setting": "in {when}, {route} has another {key} than {other}",
+    "other rate": "in {when}, the learning rates of {route} and {other} differ",
+    "other setting": "in {when}, {route} and {other} differ in {key}",
     "state lost": "in {when}, {route} has lost its optimizer's state",
-    "other state": "in {when}, {route} has another optimizer state than {other}",
-    "other gradient": "in {when}, {route} has another gradient than {other}",
-    "other formula": "in {when}, {route} computes another update than {other}",
-    "other update": "in {when}, {route} moves the weights otherwise than {other}",
+    "other state": "in {when}, the optimizer states of {route} and {other} differ",
+    "other gradient": "in {when}, the gradients of {route} and {other} differ",
+    "other formula": "in {when}, {route} and {other} compute different updates",
+    "other update": "in {when}, {route} and {other} move the weights differently",
     "weights lost": "in {when}, {route} has lost trained {what}",
     "comes back rounded": "in {when}, {route} goes on from values that were rounded to {dtype}",
-    "comes back changed": "in {when}, {route} goes on from other values than {other} has",
-    "other loss scale": "in {when}, {route} has another loss scale",
+    "comes back changed": "in {when}, {route} goes on from values that {other} did not have",
+    "other loss scale": "in {when}, {route} has a different loss scale",
     "scheduler differs": "in {when}, the scheduler of {route} is at another place",
 }
 
@@ -154,11 +154,11 @@ _WHY = {
 }
 
 
-def left_open(parted: tuple[int, str] | None, untried: str) -> list[str]:
+def left_open(diverged: tuple[int, str] | None, untried: str) -> list[str]:
     """Sentences for `Report.unchecked`."""
-    if parted is None:
+    if diverged is None:
         return []
-    step, why = parted
+    step, why = diverged
     if why == "skipped":
         return [
             f"The updates from step {step} on: a GradScaler skipped it in only one of the runs."

@@ -80,7 +80,7 @@ def _draw_drift(axes: Axes, drift: Drift) -> None:
     axes.plot(control.clip(low, high), ".--", c=_GREY, ms=3, label="control: rounding alone")
     axes.plot(distance.clip(low, high), ".-", c=_BLUE, ms=4, label="distance between the runs")
     if drift.parts_at is not None:
-        axes.axvline(drift.parts_at, c=_RED, ls=":", label=f"they part at step {drift.parts_at}")
+        axes.axvline(drift.parts_at, c=_RED, ls=":", label=f"they diverge at step {drift.parts_at}")
     _mark_nonfinite(axes, np.flatnonzero(~np.isfinite(distance)))
     zeros = (distance == 0).any() or (control == 0).any()
     axes.set_ylabel("relative distance" + (" (zero at the bottom edge)" if zeros else ""))

@@ -108,7 +108,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "overwrites grad_output.",
     ),
     "one reaches all": (
-        "one sample's loss depends on {reached} of the {samples} samples in its batch. They meet "
+        "one sample's loss depends on {reached} samples, in a batch of {samples}. They meet "
         "in {op}.",
         "Check the dim of that op. If the samples are meant to meet, as with in-batch negatives, "
         "use --allow sample_coupling.",

@@ -12,6 +12,11 @@ _LEGEND = {
     "gap in float64": "Rounding vanishes when both are computed again in float64, and a bug stays.",
     "correct digits": "Correct digits are those that rounding has left in the less accurate one.",
 }
+_BLANK = {"-", "nan"}
+_AUDITS_GAPS = {
+    "regrouping": "Computed in float64, regrouping the same samples changes the gradient by {}.",
+    "against": "Computed in float64, the gradient and the reference's are {} apart.",
+}
 _NO_REPLAY = 2.0**-16
 """A relative gap that float32 gradients without a replay may have from rounding alone."""
 
@@ -34,7 +39,7 @@ def report_text(report: Fields) -> str:
         )
     if shows_parameters(report):
         table = parameter_table(report, only_failed=True)
-        blocks.append(f"{table_text(table)}\n{paragraph(legend(table))}")
+        blocks.append(f"{table_text(table)}\n{paragraph(legend(table))}".rstrip())
     if report.sums and report.verdict is not Verdict.MISMATCH:  # No sum would cure a bug.
         blocks.append(f"{table_text(sum_table(report))}\n{paragraph(split_sentence(report))}")
     foot = [paragraph(text, f"{label}: ") for label, text in footnotes(report)]
@@ -127,22 +132,26 @@ def _is_closed(report: Fields) -> bool:
 def gap_sentence(report: Fields) -> str:
     if report.gap is None or report.verdict in (Verdict.IDENTICAL, Verdict.NONFINITE):
         return ""
+    differ = any(row.verdict is Verdict.MISMATCH for row in report.parameters.values())
     if report.checks:
-        compared = [
-            report.checks[name] for name in ("regrouping", "against") if name in report.checks
-        ]
-        if all(check.status != "failed" for check in compared) or report.replay_gap is None:
-            return ""
-        return f"Computed in float64, the difference is {report.replay_gap:.3g} times the gradient."
+        return _audits_gap(report) if differ else ""
     text = f"The relative gap is {figure(report.gap)}"
     if report.replay_gap is not None:
-        text += f", and {figure(report.replay_gap)} in float64"
-    differ = any(row.verdict is Verdict.MISMATCH for row in report.parameters.values())
+        is_same = figure(report.replay_gap) == figure(report.gap)
+        text += f", and {'the same' if is_same else figure(report.replay_gap)} in float64"
     if report.rounding is not None and differ and report.rounding >= report.gap:
         text += ". Rounding hides the difference in the working precision, but not in float64"
     elif report.rounding is not None:
         text += f". Rounding explains up to {figure(report.rounding)}"
     return text + "."
+
+
+def _audits_gap(report: Fields) -> str:
+    failed = [name for name, check in report.checks.items() if check.status == "failed"]
+    sentences = [_AUDITS_GAPS[name] for name in failed if name in _AUDITS_GAPS]
+    if not sentences or report.replay_gap is None:
+        return ""
+    return sentences[0].format(f"{100 * report.replay_gap:.3g}%")
 
 
 def footnotes(report: Fields) -> list[tuple[str, str]]:
@@ -168,7 +177,7 @@ def split_sentence(report: Fields) -> str:
 
 
 def parameter_table(report: Fields, only_failed: bool = False) -> Table:
-    """Without the columns that were not measured."""
+    """Without the columns that were not measured, or that repeat another."""
     listed = report.worst_first()
     if only_failed:
         listed = [(name, row) for name, row in listed if not row.verdict.ok] or listed
@@ -181,12 +190,17 @@ def parameter_table(report: Fields, only_failed: bool = False) -> Table:
         "correct digits": ["-" if row.digits is None else f"{row.digits:.1f}" for row in rows],
         "verdict": [row.verdict.value for row in rows],
     }
-    shown = {h: cells for h, cells in columns.items() if h not in _LEGEND or set(cells) != {"-"}}
+    if report.checks and report.gap is None:  # The audit has only one gradient.
+        del columns["gap"], columns["gap in float64"]
+    elif columns["gap"] == columns["gap in float64"]:
+        del columns["gap"]
+    shown = {h: cells for h, cells in columns.items() if h not in _LEGEND or set(cells) - _BLANK}
     return Table(list(shown), list(zip(*shown.values(), strict=True)), wraps=True)
 
 
 def legend(table: Table) -> str:
-    return " ".join(_LEGEND[header] for header in table.headers if header in _LEGEND)
+    headers = " ".join(table.headers)
+    return " ".join(sentence for words, sentence in _LEGEND.items() if words in headers)
 
 
 def sum_table(report: Fields) -> Table:

@@ -43,7 +43,7 @@ def check(ranks: Sequence[tuple[History, History]], seen_at: int, tolerance: flo
             lost = [*_not_restored(*pairs[0], theirs[0], terms)]
             result = same_steps.check([_same_trials(*pair) for pair in pairs], theirs, terms)
             findings = [_placed(own, rank) for own in _together(lost, result)]
-            claim = "resumes, at random" if result.parted else "resumes"
+            claim = "resumes, at random" if result.diverged else "resumes"
             facts = {"steps": result.span if result.steps else f"step {origin.number}"}
             outcomes.append(Outcome(tuple(findings), claim, facts))
     return max(outcomes, key=lambda own: max((2 - f.is_warning for f in own.findings), default=0))

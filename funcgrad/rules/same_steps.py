@@ -47,7 +47,7 @@ class Result:
     """Any warnings, then at most one fault."""
     steps: list[int] = field(default_factory=list)
     """Those that were compared."""
-    parted: tuple[int, str] | None = None
+    diverged: tuple[int, str] | None = None
     """From which step gradients and state could no longer be compared, and the key of why."""
     untried: list[str] = field(default_factory=list)
     """The weights whose updates could not be judged at all."""
@@ -118,7 +118,7 @@ class _Comparison:
         return step.number + 1 == self._terms.overwritten_at
 
     def _part(self, step: TakenStep, why: str) -> None:
-        self._result.parted = self._result.parted or (step.number, why)
+        self._result.diverged = self._result.diverged or (step.number, why)
         for track in self._tracks.values():
             track.noise = math.inf
 
@@ -130,10 +130,10 @@ class _Comparison:
             self._part(theirs, "other weights")
         if self._terms.gradients_differ:
             self._part(theirs, self._terms.gradients_differ)
-        gradient = None if self._result.parted else self._other_gradient(sides, theirs)
+        gradient = None if self._result.diverged else self._other_gradient(sides, theirs)
         if self._has_same_samples and (fault := self._other_samples(ours, theirs, gradient)):
             return fault
-        if gradient and not self._result.parted and self._draw_otherwise(ours, theirs):
+        if gradient and not self._result.diverged and self._draw_otherwise(ours, theirs):
             self._warn(ours, theirs, Difference("other draws", gradient.facts))
             self._part(theirs, "other draws")
         found: dict[str, Difference] = {}
@@ -146,7 +146,7 @@ class _Comparison:
             if not is_tried and math.isinf(track.noise) and name not in self._result.untried:
                 self._result.untried.append(name)
         first = min(found.values(), key=lambda own: ORDER.index(own.claim), default=None)
-        if gradient and not self._result.parted and (not first or first.claim in ORDER[-2:]):
+        if gradient and not self._result.diverged and (not first or first.claim in ORDER[-2:]):
             return self._finding(ours, theirs, gradient, gradient.facts["worst"])
         if first is None:
             return None
@@ -159,7 +159,7 @@ class _Comparison:
         if ours.inputs.matches(theirs.inputs):
             return None
         is_meant = not (self._result.steps or self._terms.same_samples)
-        if not (is_meant or gradient or self._result.parted or self._terms.same_samples):
+        if not (is_meant or gradient or self._result.diverged or self._terms.same_samples):
             return None  # The gradients agree, so they are the same samples in another form.
         if not is_meant:
             own, is_fault = other_samples(ours, theirs, self._earlier)
@@ -222,7 +222,7 @@ class _Comparison:
             worst = sorted(gradients, key=lambda name: -apart(joined([gradients[name]])))[:1]
             return Difference("other gradient", {"gap": apart(whole) / size(whole), "worst": worst})
         if allowed > _BLIND:
-            self._result.parted = theirs.number, "rounding"
+            self._result.diverged = theirs.number, "rounding"
         return None
 
 

@@ -1,4 +1,4 @@
-"""Lazy modules, which have no shapes before their first call."""
+"""Initialises lazy modules, which have no shapes before their first call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PyTorch's global settings."""
+"""Saves and restores PyTorch's global settings, which user code may change during a check."""
 
 from __future__ import annotations
 

@@ -373,7 +373,7 @@ def test_an_optimizer_that_seldom_steps(clears):
                 if clears:
                     slow.zero_grad()
 
-    assert "has no part in" in unchecked(funcgrad.audit(train, through=2))
+    assert "did not step in" in unchecked(funcgrad.audit(train, through=2))
     for step in (1, 3):
         assert codes(audit(train, step=step)) == ["grad_edited"] * (not clears)
 

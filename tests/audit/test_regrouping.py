@@ -296,7 +296,7 @@ def masking(samples):
 def test_a_collator_that_draws_is_no_mismatch():
     report = audit(classify, wrap=lambda _: DataLoader(points(), 4, collate_fn=masking))
     assert report.ok
-    assert "collator draws" in unchecked(report)
+    assert "collate_fn draws" in unchecked(report)
 
 
 def test_a_collator_that_cannot_pad_is_no_failure():
@@ -311,7 +311,7 @@ def test_a_collator_that_cannot_pad_is_no_failure():
 
     report = audit(sorted_by_length)
     assert report.ok
-    assert "collator refuses" in unchecked(report)
+    assert "collate_fn refuses" in unchecked(report)
 
 
 def transformer():

@@ -173,7 +173,7 @@ MISMATCHES = {
         full(lambda m, b: (torch.rand(1), mean_loss(m, b))[1]),
         lambda: classifier(nn.Dropout),
         ["randomness"],
-        "the routes agree",
+        "the gradients agree",
     ),
     "recomputed": (
         full(),
@@ -251,7 +251,7 @@ MISMATCHES = {
         accumulated(last=lambda model: clip_by_hand(model, order=1)),
         classifier,
         ["grad_edited"],
-        "both routes clip",
+        "both runs clip",
     ),
     "early step": (
         full(),

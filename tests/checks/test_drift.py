@@ -98,4 +98,4 @@ def test_routes_with_schedules_of_their_own(drops_at):
     if drops_at == 4:
         assert report.ok, report
     else:
-        assert report.summary == "in step 3, route B has another learning rate than route A."
+        assert report.summary == "in step 3, the learning rates of route B and route A differ."

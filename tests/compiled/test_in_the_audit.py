@@ -20,7 +20,9 @@ def compiled(factor):
     return lambda: torch.compile(seeded(), backend=silu_backward(factor))
 
 
-@pytest.mark.parametrize("against", [None, partial(classify, make=seeded)], ids=["deal", "eager"])
+@pytest.mark.parametrize(
+    "against", [None, partial(classify, make=seeded)], ids=["regrouped", "eager"]
+)
 def test_a_wrong_backend(against):
     report = audit(classify, make=compiled(1), against=against)
     assert (report.verdict, report.sensitivity < 1e-6) == ("rounding", True), report
@@ -28,7 +30,7 @@ def test_a_wrong_backend(against):
     assert (report.verdict, codes(report)) == ("mismatch", ["compiled"]), report
     assert ("compiled backward pass" in text_of(report)) != OLD_TORCH
     assert "The stage is the backend" in text_of(report)
-    assert "dealt" not in report.summary  # Both deals have the same wrong gradient.
+    assert "other micro-batches" not in report.summary  # Both groupings are wrong alike.
 
 
 def test_the_scripts_own_bug_keeps_its_cause():

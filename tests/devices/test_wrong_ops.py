@@ -24,7 +24,7 @@ def test_a_wrong_backward_op(device, simulated, dtype, error, in_float64_too, ro
     with simulated.planted("tanh_backward", wrong):
         report = funcgrad.compare(model, full(), route_b, batch)
     assert (report.verdict, codes(report)) == ("mismatch", ["kernel"])
-    assert "in each route, aten.tanh_backward" in report.causes[0].message
+    assert "in each run, aten.tanh_backward" in report.causes[0].message
     assert "module '1'" in report.causes[0].where
     assert funcgrad.compare(model, full(), route_b, batch).ok
 

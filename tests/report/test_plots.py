@@ -42,7 +42,7 @@ def test_drift_shows_both_curves():
     lines = drawn(replace(MISMATCH, drift=DRIFT).plot())
     assert lines["distance between the runs"].get_ydata()[1] == 1e-6
     assert lines["control: rounding alone"].get_ydata()[2] == 2e-8
-    assert {"they part at step 1", "1 with NaN or infinity"} <= set(lines)
+    assert {"they diverge at step 1", "1 with NaN or infinity"} <= set(lines)
 
 
 @pytest.mark.parametrize(("count", "first"), [(1, "_$x_$"), (3, "_$x_$"), (300, "median of 300")])

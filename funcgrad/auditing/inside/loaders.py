@@ -1,7 +1,7 @@
 """Records the samples that DataLoaders fetch, and puts others in their place.
 
 Workers still load and augment, but hand back their samples as bytes. The script's own process
-collates them, so a sample keeps its augmentation wherever it is dealt.
+collates them, so a sample keeps its augmentation in whichever batch it lands.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""`.npy` and `.npz` files."""
+"""Reads gradients from `.npy` and `.npz` files, and never unpickles."""
 
 from __future__ import annotations
 

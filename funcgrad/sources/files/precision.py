@@ -1,4 +1,4 @@
-"""The precision that a file's gradients were computed in."""
+"""Works out the precision in which a file's gradients were computed."""
 
 from __future__ import annotations
 

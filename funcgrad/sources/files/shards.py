@@ -1,4 +1,4 @@
-"""The index of a sharded checkpoint, such as `model.safetensors.index.json`."""
+"""Reads the index of a sharded checkpoint, such as `model.safetensors.index.json`."""
 
 from __future__ import annotations
 

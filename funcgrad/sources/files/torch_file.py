@@ -1,4 +1,4 @@
-"""Files from `torch.save`, in the zip format and in the older one."""
+"""Reads gradients from `torch.save`'s zip and legacy formats, without running code in them."""
 
 from __future__ import annotations
 
