@@ -80,7 +80,8 @@ class Diversion(ExitStack):
         self.calls, self._applies = Calls(Union(private)), applies
         self._home = os.getcwd()
 
-    def install(self) -> None:
+    def install(self, *libraries: str) -> None:
+        """It also covers the `libraries`, which saves a search of all modules."""
         _listen()
         _active.append(self)
         self.callback(_active.remove, self)
@@ -88,10 +89,13 @@ class Diversion(ExitStack):
         for method, names in _METHODS.items():
             around = partial(self._call, getattr(self.calls, method))
             arounds += [(getattr(os, name), around) for name in names.split() if hasattr(os, name)]
-        self.enter_context(replaced(arounds))
+        self.enter_context(replaced(arounds + self._arounds_for(libraries)))
 
     def cover(self, *libraries: str) -> None:
         """Give the functions of these `LIBRARIES`, which are imported, the private places."""
+        self.enter_context(replaced(self._arounds_for(libraries)))
+
+    def _arounds_for(self, libraries: tuple[str, ...]) -> list[tuple[Function, Function]]:
         functions: list[tuple[Any, ...]] = [
             (getattr(sys.modules[library], name, None), *where)
             for library in libraries
@@ -99,8 +103,7 @@ class Diversion(ExitStack):
         ]
         if "torch" in libraries:
             functions += [(n.value, *where) for n, *where in torch_files.OPENERS if n.exists]
-        arounds = [(f, partial(self._native, *where)) for f, *where in functions if f is not None]
-        self.enter_context(replaced(arounds))
+        return [(f, partial(self._native, *where)) for f, *where in functions if f is not None]
 
     @property
     def is_on(self) -> bool:
