@@ -16,13 +16,13 @@ test: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: $(VENV)/.test $(VENV)/.triton
-	$(BIN)/pytest --numprocesses 2 -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-newest: newest
-	$(NEWEST)/bin/pytest --numprocesses 2
+	$(NEWEST)/bin/pytest --numprocesses 2 --dist worksteal
 
 # What a new user meets first, and the private names that it all rests on.
 test-newest-quick: newest

@@ -79,7 +79,7 @@ def function_modes() -> list[Any]:
 
 def dispatch_modes() -> list[Any]:
     """This thread's dispatch modes, innermost last."""
-    return [_DISPATCH_AT.cached(i) for i in range(_DISPATCH_DEPTH.cached())]
+    return list(map(_DISPATCH_AT.cached, range(_DISPATCH_DEPTH.cached())))
 
 
 def set_function_modes(modes: list[Any]) -> None:

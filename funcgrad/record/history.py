@@ -156,7 +156,7 @@ class HistoryLog(Listener):
     def _measuring(self) -> Iterator[None]:
         was_busy, self._recorder.is_busy = self._recorder.is_busy, True
         try:
-            with optional("write down the step"), unobserved():
+            with unobserved(), optional("write down the step"):
                 yield
         finally:
             self._recorder.is_busy = was_busy

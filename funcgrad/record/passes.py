@@ -14,6 +14,7 @@ from funcgrad.pytorch.autograd import sequence_number
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.graph import metadata, nodes_under
 from funcgrad.pytorch.modes import unobserved
+from funcgrad.pytorch.registry import TorchVersionError
 from funcgrad.pytorch.training import release_saved
 from funcgrad.pytorch.where import here
 from funcgrad.record import pullbacks
@@ -34,6 +35,8 @@ def optional(what: str) -> Iterator[None]:
     """A measurement that the user's code does not survive is left out, and the rest stands."""
     try:
         yield
+    except TorchVersionError:
+        raise
     except Exception:
         _log.debug("The recorder could not %s.", what, exc_info=True)
 
