@@ -110,7 +110,7 @@ def _mixed(rest: Remainder, side: int, parts: Sequence[Pass], partly: bool = Fal
         return rest
     pieces = "terms" if parts[0].loss is None else rest.pair.pieces or "backward passes"
     facts |= {**rest.roles(side), "count": len(parts), "pieces": pieces, "weights": weights}
-    divisors = []
+    divisors: list[str] = []
     if all(sum(own.arrived for own in trace.passes) > 1 for trace in rest.traces):
         claim = "both accumulate"
         facts |= {"ours": normalisers(rest, side), "theirs": normalisers(rest, 1 - side)}

@@ -47,10 +47,11 @@ def compare(model, batch):
     assert report.verdict == "rounding"
 
 
+OTHER_FEATURES = ("compil", "Inductor", "FSDP", "Distributed", "DataLoader")
 NO_BUSINESS = {
-    per_sample: ("compil", "Inductor", "replay", "FSDP", "Distributed", "DataLoader", "checkpoint"),
-    per_loss: ("compil", "Inductor", "replay", "FSDP", "Distributed", "DataLoader", "checkpoint"),
-    compare: ("compil", "Inductor", "vectoriz", "FSDP", "Distributed", "DataLoader", "recurrent"),
+    per_sample: (*OTHER_FEATURES, "replay", "float64", "checkpoint"),
+    per_loss: (*OTHER_FEATURES, "replay", "float64", "checkpoint"),
+    compare: (*OTHER_FEATURES, "vectoriz", "recurrent"),
 }
 """Words in the purpose of names without which a small model must do as well as ever."""
 

@@ -116,7 +116,7 @@ def test_bit_for_bit(kind):
         (window, "Recording"),
     ],
 )
-def test_a_failing_watch_warns_once(owner, name, monkeypatch):
+def test_a_failing_watch_warns_once(owner, name, monkeypatch, swallowed):
     expected = train(unwatched)[1]
 
     def break_it(model, step):
@@ -128,14 +128,18 @@ def test_a_failing_watch_warns_once(owner, name, monkeypatch):
     assert (len(caught), state) == (1, expected)
     assert len(watching.steps) >= 3
     assert "later steps" in watching.left_out
+    assert {text.splitlines()[-1] for text in swallowed} == {"ZeroDivisionError: division by zero"}
+    swallowed.clear()
 
 
-def test_a_failing_callback_where_warnings_are_errors(caplog):
+def test_a_failing_callback_where_warnings_are_errors(caplog, swallowed):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         watching, _ = train(lambda *both: funcgrad.watch(*both, on_step=lambda _: 1 / 0))
     assert len(watching.steps) == 9
-    assert caplog.text.count("on_step raised at step 1") == 1
+    (warning,) = [record for record in caplog.records if record.levelname == "WARNING"]
+    assert "on_step raised at step 1" in warning.getMessage()
+    assert "ZeroDivisionError" in swallowed.pop()
 
 
 def test_the_users_own_errors_pass_and_nothing_stays_patched():
