@@ -75,7 +75,9 @@ $(VENV)/.triton: | $(BIN)/python
 	.venv-bench/bin/python $(INSTALL) --no-deps backpack-for-pytorch unfoldNd
 	touch $@
 
-.venv-field/.field: pyproject.toml constraints.txt field/requirements.txt
+# litgpt asks for an older huggingface_hub than transformers accepts, and trains without it.
+.venv-field/.field: pyproject.toml field/requirements.txt
 	$(PYTHON) -m venv .venv-field
-	.venv-field/bin/python $(INSTALL) --editable . --requirement field/requirements.txt
+	.venv-field/bin/python -m pip install --quiet --editable . --requirement field/requirements.txt
+	.venv-field/bin/python -m pip install --quiet --no-deps litgpt==0.5.13
 	touch $@

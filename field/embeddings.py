@@ -13,7 +13,7 @@ from field import words
 from field.architectures import WIDTH, small
 
 
-def _encoder():
+def encoder():
     with TemporaryDirectory() as folder:
         transformers.AutoModel.from_config(small("bert")).save_pretrained(folder)
         words.tokenizer().save_pretrained(folder)
@@ -22,8 +22,8 @@ def _encoder():
 
 def _check(name, nested=False):
     torch.manual_seed(0)
-    model = _encoder()
-    given = (model, _encoder().requires_grad_(False)) if "GIST" in name else (model,)
+    model = encoder()
+    given = (model, encoder().requires_grad_(False)) if "GIST" in name else (model,)
     plain = getattr(losses, name)(*given)
     cached = getattr(losses, f"Cached{name}")(*given, mini_batch_size=3)
     if nested:
