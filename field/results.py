@@ -13,7 +13,7 @@ import funcgrad
 from field.settled import SETTLED
 from field.whole_trainers import PLANTED
 
-_EXPECTED = ("no fault found", "confirmed", "caught")
+_EXPECTED = ("no fault found", "confirmed", "false alarm", "caught")
 _UNEXPECTED = ("missed", "not settled", "crashed")
 _STATUSES = ("passed", "warning", "failed", "skipped")
 
@@ -39,7 +39,7 @@ def judged(name: str, report: funcgrad.Report) -> Result:
     if name in PLANTED:
         outcome = "caught" if checks.get(PLANTED[name].check) == "failed" else "missed"
     elif name in SETTLED:
-        outcome = "confirmed" if causes == SETTLED[name].causes else "not settled"
+        outcome = SETTLED[name].outcome if causes == SETTLED[name].causes else "not settled"
     else:
         outcome = "no fault found" if report else "not settled"
     return Result(name, outcome, checks)

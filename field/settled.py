@@ -1,12 +1,14 @@
-"""The cases that do not pass, each with the plain PyTorch script that confirms it."""
+"""The cases that do not pass, each with the plain PyTorch script that settles it."""
 
 from typing import NamedTuple
 
 
 class Settled(NamedTuple):
-    result: str
-    """The verdict and the first cause."""
+    causes: str
+    """The codes of the report's causes, in order."""
     script: str
+    outcome: str = "confirmed"
+    """Or "false alarm", where the script shows that the gradient is right."""
 
 
 _TRAINER = "trainer_accumulation.py"
@@ -17,24 +19,30 @@ _MEANS = {
 }
 SETTLED = {
     **{
-        f"Trainer: {name} ({kind})": Settled("mismatch weighting", _TRAINER)
+        f"Trainer: {name} ({kind})": Settled("scale weighting", _TRAINER)
         for kind, names in _MEANS.items()
         for name in names.split()
     },
     **dict.fromkeys(
+        ["Trainer: bert (classifier)", "Trainer: deberta-v2 (classifier)"],
+        Settled("scale", _TRAINER),
+    ),
+    "Trainer: resnet (vision)": Settled("sample_coupling", _TRAINER),
+    **dict.fromkeys(
         [
-            "Trainer: resnet (vision)",
             "Trainer, balance loss: mixtral (experts)",
             "Trainer, balance loss: qwen3_moe (experts)",
         ],
-        Settled("mismatch sample_coupling", _TRAINER),
+        Settled("sample_coupling", _TRAINER),
     ),
     **dict.fromkeys(
         ["TRL: DPO, with the sft loss", "TRL: CPO", "TRL: ORPO"],
-        Settled("mismatch weighting", "trl_token_means.py"),
+        Settled("weighting", "trl_token_means.py"),
     ),
     **dict.fromkeys(
         ["Opacus: Conv2d, reflect padding", "Opacus: Embedding, padding_idx"],
-        Settled("mismatch backward", "opacus_padding.py"),
+        Settled("backward", "opacus_padding.py"),
     ),
+    "whole trainer: Ultralytics": Settled("sample_coupling", "ultralytics_accumulation.py"),
+    "whole trainer: open_clip": Settled("scale", "open_clip_accumulation.py", "false alarm"),
 }

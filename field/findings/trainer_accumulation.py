@@ -35,8 +35,8 @@ def without_trainer(architecture: Architecture) -> torch.Tensor:
 
 if __name__ == "__main__":
     show("llama, the control", *gradients(named("llama")), differs=False)
-    # What the missing division by 3 leaves is the weighting of tokens, or BatchNorm.
-    for name in (*TOKEN_MEANS.split(), "resnet"):
+    # What the missing division by 3 leaves is the weighting of tokens.
+    for name in TOKEN_MEANS.split():
         accumulated, whole = gradients(named(name))
         show(name, accumulated, whole)
         show(f"{name}, divided by 3", accumulated / 3, whole)
@@ -45,6 +45,7 @@ if __name__ == "__main__":
             accumulated, whole = gradients(architecture)
             show(str(architecture), accumulated, whole)
             show(f"{architecture}, divided by 3", accumulated / 3, whole, differs=False)
+    show("resnet", *gradients(named("resnet")))
     for name in ("mixtral", "qwen3_moe"):
         show(f"{name}, the control", *gradients(named(name)), differs=False)
         show(f"{name} with its balance loss", *gradients(named(name), output_router_logits=True))

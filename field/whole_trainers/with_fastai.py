@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+import fastai.callback.schedule  # noqa: F401  (It adds fit_one_cycle to Learner.)
 import torch
 from fastai.basics import Callback, CrossEntropyLossFlat, DataLoaders, Learner
-from fastai.callback.schedule import fit_one_cycle
 from fastai.callback.training import GradientAccumulation, GradientClip
 from torch import nn
 
@@ -27,4 +27,4 @@ def train(folder: Path, bug: bool) -> None:
     if bug:
         callbacks.append(Undivided())
     learner = Learner(loaders, model, CrossEntropyLossFlat(), cbs=callbacks, path=folder)
-    fit_one_cycle(learner, 1, 1e-2)
+    learner.fit_one_cycle(1, 1e-2)
