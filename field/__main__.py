@@ -1,7 +1,7 @@
 """Runs the cases whose names contain one of the given words, or all: `python -m field [WORD...]`.
 
 It fails on a crash, on a result that no script has settled, on a planted bug that is missed, and
-on a script that shows no gap.
+on a script that does not show what it claims.
 """
 
 import logging

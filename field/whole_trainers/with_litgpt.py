@@ -38,7 +38,7 @@ def train(folder: Path, bug: bool) -> None:
         lr_warmup_steps=1,
     )
     with (
-        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(torch, "compile", lambda model: model),
         mock.patch.object(Fabric, "backward", _undivided if bug else _BACKWARD),
     ):
         pretrain.setup(
