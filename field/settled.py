@@ -27,7 +27,7 @@ SETTLED = {
         ["Trainer: bert (classifier)", "Trainer: deberta-v2 (classifier)"],
         Settled("scale", _TRAINER),
     ),
-    "Trainer: resnet (vision)": Settled("sample_coupling", _TRAINER),
+    "Trainer: resnet (vision)": Settled("scale sample_coupling", _TRAINER),
     **dict.fromkeys(
         [
             "Trainer, balance loss: mixtral (experts)",
