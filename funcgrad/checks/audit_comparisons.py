@@ -190,9 +190,8 @@ def _pair(own: ScriptSource, other: ScriptSource | None) -> Pair:
     indices = [
         [batch.indices for batch in survey.batches] for survey in own.script.first_run.surveys
     ]
-    return Pair(
-        sources, (own.script.name,) * 2, _pieces(own.script), regrouped=True, indices=indices
-    )
+    names = own.script.name, "the regrouped run" if other else own.script.name
+    return Pair(sources, names, _pieces(own.script), regrouped=True, indices=indices)
 
 
 def with_reference(script: Script, reference: Script, allowed: Collection[str]) -> Comparison:

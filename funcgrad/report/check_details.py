@@ -53,6 +53,7 @@ _DETAILS = {
     "finite": "the weights stay finite; this optimizer's step could not be repeated in float64",
     "finite, by hand": "the weights stay finite; without an optimizer of torch.optim, the update "
     "is not repeated in float64",
+    "gradient not finite": "the gradient is not finite, so the update cannot be judged",
     # schedule
     "no rate": "no optimizer of torch.optim is used, so the learning rate is not seen",
     "rates": "the learning rate in these steps: {rates:rates}",

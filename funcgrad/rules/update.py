@@ -21,6 +21,8 @@ def check(ranks: Sequence[Recording]) -> Outcome:
     updates = [update for rank in ranks for update in rank.updates]
     replayed = list(dict.fromkeys(own.optimizer_name for own in updates if own.movements))
     found = first_of_each(findings)
+    if not found and not all(math.isfinite(update.grad_norm or 0.0) for update in updates):
+        return Outcome(claim="gradient not finite", is_skipped=True)
     if replayed:
         return Outcome(found, "moves", {"optimizers": replayed})
     is_by_hand = all(update.optimizer == BY_HAND for update in updates)

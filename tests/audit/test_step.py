@@ -496,6 +496,7 @@ def test_an_epoch_that_repeats_the_order(sets_epoch):
 def test_the_first_nan_is_found_with_its_op_and_sample(options):
     item = list(DistributedSampler(range(32), 1, 0))[29]
     report = funcgrad.audit(partial(epochs, nan_at=item), **options)
+    assert report.checks["update"].status == "skipped"
     (cause,) = report.causes
     assert (report.verdict, cause.code) == ("nonfinite", "nonfinite_op")
     assert line_of(epochs, "sqrt").split()[0] in cause.where
