@@ -45,5 +45,4 @@ SETTLED = {
     ),
     "TRL: Distillation": Settled("backward not_optimized", "trl_teacher.py", "false alarm"),
     "whole trainer: Ultralytics": Settled("sample_coupling", "ultralytics_accumulation.py"),
-    "whole trainer: open_clip": Settled("scale", "open_clip_accumulation.py", "false alarm"),
 }

@@ -78,10 +78,14 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
+class NotRepeatable(RuntimeError):
+    """The user's code cannot be run a second time, on copies. That is no bug of anyone's."""
+
+
 def refuse_collectives(op: Op, proceed: Proceed) -> Any:
     """A hook for code that one rank runs alone, where a collective would wait for ever."""
     if "c10d" in op.func.namespace:
-        raise RuntimeError("it communicates, and the other ranks are not running it")
+        raise NotRepeatable("it communicates, and the other ranks are not running it")
     return proceed(op)
 
 

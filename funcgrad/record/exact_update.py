@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.dispatch import Mode, refuse_collectives
+from funcgrad.pytorch.dispatch import Mode, NotRepeatable, refuse_collectives
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.training import without_step_hooks
 from funcgrad.runs.events import Movement
@@ -137,7 +137,7 @@ def twin_of(optimizer: Optimizer) -> Optimizer:
         if key in _BUILT_HERE or key.endswith("_hooks"):
             continue
         if isinstance(value, Optimizer | nn.Module) or any(t.ndim for t in tensors_in(value)):
-            raise TypeError(f"the optimizer keeps {key} outside its state")
+            raise NotRepeatable(f"the optimizer keeps {key} outside its state")
         vars(twin)[key] = copy.deepcopy(value)
     vars(twin).update(state=defaultdict(dict), param_groups=[])
     without_step_hooks(twin)

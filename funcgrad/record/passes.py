@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from funcgrad.pytorch.autograd import sequence_number
+from funcgrad.pytorch.dispatch import NotRepeatable
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.graph import metadata, nodes_under
 from funcgrad.pytorch.modes import unobserved
@@ -37,6 +38,8 @@ def optional(what: str) -> Iterator[None]:
         yield
     except TorchVersionError:
         raise
+    except NotRepeatable as reason:
+        _log.debug("The recorder could not %s: %s.", what, reason)
     except Exception:
         _log.debug("The recorder could not %s.", what, exc_info=True)
 

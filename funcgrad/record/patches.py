@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 from torch.utils.data import get_worker_info
 from torch.utils.hooks import RemovableHandle
 
+from funcgrad.inputs.batch import tensors_in
 from funcgrad.pytorch.autograd import EngineCall, backward_calls
 from funcgrad.pytorch.modes import is_faking
 from funcgrad.pytorch.registry import wrapped
@@ -73,6 +74,10 @@ def _not_compiled(method: Callable[..., Any]) -> Any:
     return NOT_COMPILED(call)
 
 
+def _is_meta(tree: Any) -> bool:
+    return any(tensor.is_meta for tensor in tensors_in(tree))
+
+
 class _Patches:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._updates = recorder, recorder.updates
@@ -97,7 +102,9 @@ class _Patches:
     def module_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._is_in_module:
             return original(module, *args, **kwargs)
-        is_model = next(module.parameters(), None) is not None
+        # A copy on the meta device, as for counting FLOPs, computes nothing. Offloaded weights are
+        # there too between calls, so it is the inputs that tell.
+        is_model = next(module.parameters(), None) is not None and not _is_meta((args, kwargs))
         if not is_model or self._is_deaf or self._recorder.in_backward or transform_level():
             return original(module, *args, **kwargs)
         self._is_in_module = True
@@ -110,6 +117,8 @@ class _Patches:
 
     def backward_call(self, call: EngineCall) -> Any:
         if self._is_deaf or is_faking() or transform_level() or any(map(is_batched, call.given)):
+            return call.run()
+        if _is_meta(call.roots):
             return call.run()
         if call.creates_graph and not call.accumulates:  # A part of the loss, such as a penalty.
             self._recorder.leaves.note_inputs(t for t in call.inputs if isinstance(t, torch.Tensor))

@@ -10,7 +10,7 @@ from funcgrad.rules.factors import applied
 from funcgrad.rules.objective import Occurrence, StepTerm, terms_of
 from funcgrad.rules.recording import Recording, gap, is_usual, norm
 from funcgrad.rules.scale import tolerance, wrong_scale
-from funcgrad.runs.events import Backward, Coupling, TermGradients, UnusedLoss
+from funcgrad.runs.events import Backward, Coupling, Forward, TermGradients, UnusedLoss
 from funcgrad.runs.finding import Finding, Outcome, first_of_each
 
 
@@ -47,13 +47,26 @@ def _usual_scale(ranks: Sequence[Recording], steps: Sequence[list[StepTerm]]) ->
     for terms in steps:
         optimizer = terms[0].applied.updates[0].optimizer
         chances[optimizer] += 1
-        for finding in first_of_each(wrong_scale(ranks, terms)):
+        own_samples = [term for term in terms if not _spans_the_step(ranks[0], term)]
+        for finding in first_of_each(wrong_scale(ranks, own_samples)):
             found.setdefault((optimizer, finding.where), []).append(finding)
     usual = [
         own[0] for (optimizer, _), own in found.items() if is_usual(len(own), chances[optimizer])
     ]
     # One missing division is one fault, however many terms it scales.
     return list({(f.claims, f.facts["by"]): f for f in reversed(usual)}.values())[::-1]
+
+
+def _spans_the_step(rank: Recording, term: StepTerm) -> bool:
+    """Whether each pass takes the whole step's mean, with cached features for the other samples.
+
+    Contrastive training accumulates so. A pass differentiates through its own samples only, and
+    the passes add up to that mean with no division.
+    """
+    if term.micro_batches == 1 or not any(map(is_coupled, rank.judged(Coupling))):
+        return False
+    sizes = {own.rows * term.micro_batches for own in rank.judged(Forward)}
+    return any(term.first.count == size * ranks for size in sizes for ranks in (1, term.ranks))
 
 
 def _uneven(terms: Sequence[StepTerm]) -> Iterator[Finding]:

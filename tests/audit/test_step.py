@@ -602,3 +602,32 @@ def test_a_compiled_module_of_the_users_runs_compiled_and_shows_its_loss():
     assert codes(audit(accumulating, "undivided", lambda model, x, y: model(x, y), make)) == [
         "scale"
     ]
+
+
+def contrastive(caches):
+    model = nn.Linear(6, 8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for window in torch.randn(4, 3, 4, 6):
+        with torch.no_grad():
+            cached = [model(x) for x in window]
+        for i, x in enumerate(window):
+            features = torch.cat([*cached[:i], model(x), *cached[i + 1 :]]) if caches else model(x)
+            logits = features[:, :4] @ features[:, 4:].T
+            F.cross_entropy(logits, torch.arange(len(logits))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("caches", "expected"), [(True, []), (False, ["scale"])])
+def test_a_loss_over_cached_features_needs_no_division(caches, expected):
+    report = funcgrad.audit(partial(contrastive, caches))
+    assert [cause.code for cause in report.causes] == expected
+
+
+def test_counting_flops_on_the_meta_device_is_no_part_of_a_step():
+    def train():
+        with torch.device("meta"):
+            nn.Sequential(nn.Embedding(5, 3))(torch.randint(5, (2, 4))).sum().backward()
+        epochs()
+
+    assert funcgrad.audit(train).checks["accumulation"].status == "passed"
