@@ -260,13 +260,20 @@ class Recorder:
             running.reached[name] = leaf
             self.leaves.before_pass(name, leaf)
             if accumulates and (self.detail.follows_all_ops or self.detail.shares):
-                hook = partial(self._deliver, running.own, name, weakref.ref(leaf))
+                hook = partial(self._deliver, running, name, weakref.ref(leaf))
                 running.hooks.enter_context(node.register_prehook(self.guard.hook(hook)))
 
-    def _deliver(self, own: Pass, name: str, ref: Any, grads: Sequence[Tensor | None]) -> None:
-        grad, leaf = grads[0], ref()
-        if grad is None or leaf is None:
+    def _deliver(
+        self, running: _Running, name: str, ref: weakref.ref[Tensor], grads: Sequence[Tensor | None]
+    ) -> None:
+        own, grad, leaf = running.own, grads[0], ref()
+        if leaf is None:
             return
+        if grad is None:  # A hand-written backward has returned None for it.
+            if leaf.grad is None:
+                running.reached.pop(name, None)
+            return
+        running.reached[name] = leaf
         # A weight in several reentrant checkpoints gets its gradient in several pieces.
         is_again = own.number in (self.flow.contents(leaf.grad) or ZEROS).passes
         self.flow.put(grad, ZEROS if is_again else _fresh(own, name))

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.dispatch import Mode, Op, Proceed, refuse_collectives
+from funcgrad.pytorch.dispatch import Mode, NotRepeatable, Op, Proceed, refuse_collectives
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.record.exact_update import twin_of
 from funcgrad.runs.history import Trial
@@ -69,7 +69,7 @@ class Trials:
             with watch:
                 twin.step()
             if random.moved() or _fractions(twin) != settings:
-                raise TypeError("the step draws random numbers, or adapts its own settings")
+                raise NotRepeatable("the step draws random numbers, or adapts its own settings")
         finally:
             random.restore()
 
@@ -95,7 +95,7 @@ def _first_value(value: Any, real: Tensor, weight: Tensor) -> Any:
     if not isinstance(value, Tensor) or (not value.ndim and real.ndim):
         return _on_cpu(value)
     if value.shape != real.shape:
-        raise TypeError("the state has another shape than its weight")
+        raise NotRepeatable("the state has another shape than its weight")
     values = local_tensor(value).detach().to_dense().flatten()
     is_constant = bool(values.numel()) and bool((values == values[0]).all())
     return torch.full_like(weight, float(values[0]) if is_constant else 0.0)

@@ -304,6 +304,32 @@ def test_a_leaf_outside_the_model(make):
     assert (cause.code, cause.where) == ("not_optimized", "'temperature'")
 
 
+class ShiftsWithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, shift):
+        return x + shift
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+@pytest.mark.parametrize("is_used_plainly_too", [False, True])
+def test_a_leaf_for_which_backward_returns_none_gets_no_gradient(is_used_plainly_too):
+    def train():
+        shift = nn.Parameter(torch.randn(4, 1))
+
+        def loss_fn(model, x, y):
+            logits = ShiftsWithoutGradient.apply(model(x), shift)
+            return F.mse_loss(
+                logits * shift if is_used_plainly_too else logits, 0 * logits.detach()
+            )
+
+        accumulating(loss_fn=loss_fn)
+
+    assert set(codes(audit(train))) == {"backward", *["not_optimized"] * is_used_plainly_too}
+
+
 def attacked(model, x, y):
     x = x.clone().requires_grad_()
     (grad,) = torch.autograd.grad(cross_entropy(model, x, y), x)
