@@ -12,7 +12,9 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/audit_a_script.py
 	$(BIN)/python examples/demo.py
 
+# Bytecode is compiled first, since the many audited processes cannot keep theirs.
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q funcgrad
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

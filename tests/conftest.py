@@ -12,6 +12,11 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, as D
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """Audits go last: a callable's leaves a `sys.addaudithook` behind, which slows every replay."""
+    items.sort(key=lambda item: "audit" in item.nodeid or "test_docs" in item.nodeid)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _ctrl_c_raises():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.

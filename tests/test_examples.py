@@ -22,6 +22,7 @@ def test_every_example_has_a_test():
     assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
 
 
+@pytest.mark.slow
 def test_audit_a_script():
     wrong, fixed = run("audit_a_script")
     assert (codes(wrong), fixed.verdict) == (["weighting"], "rounding")
@@ -42,6 +43,7 @@ def test_two_convolutions():
     assert 0 < report.gap < 1e-6
 
 
+@pytest.mark.slow
 def test_untrained_resnet50():
     report = run("untrained_resnet50")
     assert (report.verdict, codes(report)) == ("precision_loss", ["ill_conditioned"])
@@ -64,12 +66,14 @@ def test_three_losses():
 
 
 @pytest.mark.parametrize("mnist", [False, pytest.param(True, marks=pytest.mark.download)])
+@pytest.mark.slow
 def test_shuffled_logistic_regression(mnist):
     report, gaps = run("shuffled_logistic_regression", mnist)
     assert report.verdict == "rounding"
     assert gaps["float64"] * 1e6 < gaps["float32 with Kahan"] < gaps["float32"] / 5
 
 
+@pytest.mark.slow
 def test_recurrent_cell_drift():
     right, wrong = run("recurrent_cell_drift")
     assert (right.verdict, right.drift.parts_at) == ("rounding", None)

@@ -220,7 +220,8 @@ class Recorder:
             running, dict(zip(map(id, inputs), result or (), strict=False)), accumulates, stale
         )
         self.listener.backward_ended(own.number)
-        if accumulates and (self.detail.couples or self.detail.shares):
+        is_graph_intact = not self.updates.has_deferred_step  # Hooks may have changed its weights.
+        if accumulates and is_graph_intact and (self.detail.couples or self.detail.shares):
             self._pull_back(own, couples=pulls_back and self.detail.couples)
         if pulls_back and not call.keeps_graph:
             own.free_graph()

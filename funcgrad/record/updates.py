@@ -235,6 +235,10 @@ class Updates:
         if not self._recorder.in_backward:
             self.end_deferred_step()
 
+    @property
+    def has_deferred_step(self) -> bool:
+        return self._is_step_over or (self._begun is not None and self._begun.optimizer is None)
+
     def end_deferred_step(self) -> None:
         """A step that ends inside a backward pass, as hooks make it, waits for that to end."""
         if self._begun is not None and self._begun.optimizer is None:

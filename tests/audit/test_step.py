@@ -321,9 +321,7 @@ def test_a_leaf_for_which_backward_returns_none_gets_no_gradient(is_used_plainly
 
         def loss_fn(model, x, y):
             logits = ShiftsWithoutGradient.apply(model(x), shift)
-            return F.mse_loss(
-                logits * shift if is_used_plainly_too else logits, 0 * logits.detach()
-            )
+            return (logits * shift if is_used_plainly_too else logits).square().mean()
 
         accumulating(loss_fn=loss_fn)
 

@@ -9,9 +9,10 @@ from benchmarks.mutations import SMALLEST, outcome_of
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_mutations_are_caught_and_located():
-    mutants = [mutant for mutant, size in map(make_mutant, range(24)) if size >= SMALLEST]
-    assert len(mutants) > 16
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)])
+def test_random_mutations_are_caught_and_located(seeds):
+    mutants = [mutant for mutant, size in map(make_mutant, seeds) if size >= SMALLEST]
+    assert len(mutants) > len(seeds) * 2 / 3
     assert [mutant for mutant in mutants if outcome_of(mutant)[0] != "right module"] == []
 
 

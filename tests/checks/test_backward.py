@@ -155,7 +155,7 @@ def test_a_bug_in_a_tiny_second_output(reference):
             lambda: ({"x": torch.randn(9)}, torch.arange(4)),
         ),
         (torch.nn.BatchNorm1d(5), lambda: (torch.randn(6, 5),)),
-        (torch.nn.LSTM(5, 3), lambda: (torch.randn(3, 5),)),
+        pytest.param(torch.nn.LSTM(5, 3), lambda: (torch.randn(3, 5),), marks=pytest.mark.slow),
         (lambda x: x.softmax(1), lambda: (torch.randn(4, 4) + torch.full((4, 4), -1e9).triu(1),)),
         (
             lambda x: x.softmax(1),

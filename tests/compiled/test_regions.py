@@ -134,6 +134,7 @@ def test_a_function_with_a_compiled_backward():
     assert codes(report) == ["compiled"]
 
 
+@pytest.mark.slow
 def test_compiled_autograd():
     model, batch = classifier(nn.SiLU)
 

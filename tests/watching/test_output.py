@@ -95,11 +95,12 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
         assert words in "".join(texts)
 
 
-def test_a_folder_that_cannot_be_written_costs_only_the_files(tmp_path):
+def test_a_folder_that_cannot_be_written_costs_only_the_files(tmp_path, swallowed):
     (tmp_path / "watch.jsonl").mkdir()
     with pytest.warns(RuntimeWarning, match="cannot write") as caught:
         watching = train(tmp_path)
     assert (len(caught), len(watching.steps), len(watching.incidents)) == (1, 12, 2)
+    assert "IsADirectoryError" in swallowed.pop()
 
 
 def run(tmp_path, *words):

@@ -62,10 +62,13 @@ def replaced(arounds: Sequence[tuple[Function, Function]]) -> Iterator[None]:
                 if replacement.original in able:
                     able.add(replacement)
                     stack.callback(able.discard, replacement)
-        wanted = {*replacements, *map(id, _made)}
+        # Unlike `id`, this raises no audit event, which would call the diversion's hook each time.
+        identity = object.__hash__
+        wanted = set(map(identity, (*(each.original for each in replacements.values()), *_made)))
         for owner in _owners():
             # Thousands of modules are loaded, and nearly none has such a name.
-            if not isinstance(owner, type) and wanted.isdisjoint(map(id, [*vars(owner).values()])):
+            values = [*vars(owner).values()]
+            if not isinstance(owner, type) and wanted.isdisjoint(map(identity, values)):
                 continue
             for name, value in list(vars(owner).items()):
                 if type(value) is staticmethod:
