@@ -2,6 +2,7 @@ import logging
 import os
 import random
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -12,8 +13,15 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported, as D
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Audits go last: a callable's leaves a `sys.addaudithook` behind, which slows every replay."""
+    cases = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("slow_after"):
+            cases[item.function] += 1
+            if cases[item.function] > marker.args[0]:
+                item.add_marker("slow")
+    # Audits go last: that of a callable leaves a `sys.addaudithook` behind, which slows the rest.
     items.sort(key=lambda item: "audit" in item.nodeid or "test_docs" in item.nodeid)
 
 

@@ -125,12 +125,14 @@ def test_bfloat16_accumulation():
     assert accumulated < 1.5 * whole
 
 
+@pytest.mark.slow
 def test_many_processes():
     output = torchrun(EXAMPLES / "many_processes.py")
     assert "hold 14 and 24 target tokens" in " ".join(output.split())
     assert "Scanned 48 samples" in output
 
 
+@pytest.mark.slow
 def test_hugging_face_trainer():
     right, wrong = run("hugging_face_trainer")
     assert (right.verdict, codes(wrong)) == ("rounding", ["weighting"])

@@ -23,6 +23,7 @@ WHOLE = partial(language, batch=8, accum=1)
 
 
 @pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.slow_after(1)
 def test_accumulation_against_one_batch(step):
     good = audit(language, against=WHOLE, step=step)
     assert good.verdict == "rounding", good
@@ -79,6 +80,7 @@ def test_scripts_without_a_loader():
         ),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_what_cannot_be_made_the_same_is_no_mismatch(train, other, words):
     report = audit(train, against=other)
     assert report.verdict == "inconclusive", report
@@ -118,6 +120,7 @@ def in_float64():
         in_float64,
     ],
 )
+@pytest.mark.slow_after(1)
 def test_other_wrappers_and_precisions(other):
     report = audit(classify, batch=12, accum=1, against=other)
     assert report.verdict == "rounding", report
@@ -179,6 +182,7 @@ def test_the_same_steps_by_other_means(options, step):
         ("weights", 3, "in step 2, the script and the reference move"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_what_another_step_has_made_different_is_named(bug, step, words):
     report = audit(stepping, bug=bug, against=stepping, step=step)
     assert report.checks["against"].status == "failed", report

@@ -92,6 +92,7 @@ def underflowing(model, x, y):
     return 1e-7 * F.cross_entropy(out.float(), y)
 
 
+@pytest.mark.slow
 def test_a_sum_that_swamps():
     report = audit(many_small_terms)
     assert (report.verdict, codes(report)) == ("precision_loss", ["swamping"]), report
@@ -127,6 +128,7 @@ def scaled(bug="", scale=2.0**20, fused=False, loss_fn=cross_entropy):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.slow_after(1)
 def test_a_scaler_that_skips(fused):
     for bug in ("", "scaled limit" if fused else "no clipping"):
         report = audit(scaled, bug, fused=fused)
@@ -171,6 +173,7 @@ def with_closure(loss_fn, clears=True):
 
 
 @pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.slow_after(1)
 def test_a_closure(step):
     assert audit(with_closure, cross_entropy, step=step).ok
     assert codes(audit(with_closure, class_weights, step=step)) == ["weighting"]
@@ -299,6 +302,7 @@ def sparse():
     "train", [in_backward, without_modules, with_teacher, master_weights, tried_out_first, sparse]
 )
 @pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.slow_after(6)
 def test_unusual_loops_pass(train, step):
     report = audit(train, step=step)
     assert report.verdict == "rounding", report
@@ -359,6 +363,7 @@ def test_a_step_without_any_gradient_is_no_pass():
 
 
 @pytest.mark.parametrize("clears", [True, False])
+@pytest.mark.slow_after(1)
 def test_an_optimizer_that_seldom_steps(clears):
     def train():
         maker, critic = nn.Linear(3, 6), network()

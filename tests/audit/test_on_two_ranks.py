@@ -84,6 +84,7 @@ def data_parallel(bug="", hook=None, waits=True):
     [{}, {"hook": fp16_compress_hook}, {"hook": dividing_later, "waits": False}],
     ids=["plain", "compressed", "divided on another thread"],
 )
+@pytest.mark.slow_after(1)
 def test_ddp_passes(options):
     report = on_ranks(data_parallel, **options)
     assert_clean(report, "data", "ranks", "clipping", "regrouping")
@@ -103,6 +104,7 @@ def test_ddp_passes(options):
     ],
     ids=["same data", "no_sync", "rates", "divides", "sums", "sums each time"],
 )
+@pytest.mark.slow_after(2)
 def test_ddp_faults(options, code, words):
     report = on_ranks(data_parallel, **options)
     assert codes(report) == [code], report
@@ -126,6 +128,7 @@ def reduced_by_hand(bug=""):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 def test_gradients_that_are_reduced_by_hand():
     assert_clean(on_ranks(reduced_by_hand), "ranks", "data")
     (cause,) = on_ranks(reduced_by_hand, "sum").causes
@@ -158,6 +161,7 @@ def sharded(version, bug=""):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow_after(1)
 def test_fsdp(version):
     assert_clean(on_ranks(sharded, version), "data", "clipping", "precision", "regrouping")
     assert on_ranks(sharded, version, "undivided").summary == "the gradient is 3 times too large."
@@ -186,6 +190,7 @@ def pipeline(bug=""):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 def test_pipeline_stages_with_the_same_names():
     assert_clean(on_ranks(pipeline))
     assert codes(on_ranks(pipeline, "undivided")) == ["scale"]

@@ -59,6 +59,7 @@ LOADING = {
 
 
 @pytest.mark.parametrize("options", LOADING.values(), ids=LOADING)
+@pytest.mark.slow_after(2)
 def test_a_mean_over_each_micro_batch_is_found_however_the_data_is_loaded(options):
     good = audit(language, **options)
     assert good.verdict == "rounding", good
@@ -132,6 +133,7 @@ def one_term_wrong(model, x, y):
         (normalised_inputs, "sample_coupling"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_losses_that_depend_on_the_grouping(loss_fn, code):
     report = audit(classify, loss_fn)
     assert (report.verdict, codes(report)) == ("mismatch", [code]), report
@@ -227,6 +229,7 @@ def peeked_at(loader):
     "wrap", [validated_first, looked_ahead, through_numpy, in_a_thread, peeked_at]
 )
 @pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.slow_after(2)
 def test_only_the_batches_of_the_step_are_regrouped(wrap, step):
     good = audit(classify, wrap=wrap, step=step)
     assert good.ok, good
@@ -279,6 +282,7 @@ def own_generator(model, x, y):
 
 
 @pytest.mark.parametrize("loss_fn", [noisy, dropped_paths, mixup, numpy_noise, own_generator])
+@pytest.mark.slow_after(2)
 def test_noise_in_the_step_is_never_a_mismatch(loss_fn):
     report = funcgrad.audit(partial(classify, loss_fn))
     assert report.verdict == "rounding", report
@@ -366,6 +370,7 @@ def compiled():
 @pytest.mark.parametrize(
     "make", [transformer, Recurrent, Checkpointed, Reentrant, doubled, scripted, compiled]
 )
+@pytest.mark.slow_after(1)
 def test_models(make):
     good = audit(classify, make=make)
     assert good.ok, good

@@ -94,12 +94,13 @@ def test_accelerate():
     ("command", "samples"),
     [
         ("python forked.py 2 ranks.py --wrap ddp", 16),
-        pytest.param("python forked.py 2 ranks.py --wrap fsdp", 16, marks=slow),
-        pytest.param("python forked.py 2 ranks.py --wrap none --tp 2", 8, marks=slow),
-        pytest.param("python forked.py 4 ranks.py --wrap fsdp --tp 2", 16, marks=slow),
+        ("python forked.py 2 ranks.py --wrap fsdp", 16),
+        ("python forked.py 2 ranks.py --wrap none --tp 2", 8),
+        ("python forked.py 4 ranks.py --wrap fsdp --tp 2", 16),
     ],
     ids=["ddp", "fsdp", "tensor parallel", "both"],
 )
+@slow
 def test_ranks(command, samples):
     assert_passes(audit(command), f"{samples} samples in 2 micro-batches on each of")
     bad = audit(f"{command} --bug mean")

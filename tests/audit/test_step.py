@@ -99,6 +99,7 @@ def mixup(model, x, y):
         lambda m, x, y: torch.stack([m(x)[:, i].square().mean() for i in range(3)]).mean(),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_losses_that_are_right_and_the_same_undivided(loss_fn):
     assert_clean(audit(accumulating, loss_fn=loss_fn))
     assert codes(audit(accumulating, "undivided", loss_fn)) == ["scale"]
@@ -544,6 +545,7 @@ def test_the_first_nan_is_found_with_its_op_and_sample(options):
         ),
     ],
 )
+@pytest.mark.slow_after(3)
 def test_schedules(schedule, advances, fails):
     report = audit(epochs, schedule=schedule, advances=advances)
     assert set(codes(report)) == ({"schedule"} if fails else set()), report

@@ -356,6 +356,7 @@ def test_a_model_of_one_weight():
     assert (cause.code, "4, 4 and 2" in cause.message) == ("weighting", True)
 
 
+@pytest.mark.slow
 def test_swamping_in_grad():
     model = nn.Linear(3, 2).bfloat16()
     batch = (torch.rand(512, 3).bfloat16() + 1, torch.zeros(512, dtype=torch.long))

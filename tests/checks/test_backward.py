@@ -107,6 +107,7 @@ def test_a_kernel_that_refuses_float64(reference):
     ],
 )
 @pytest.mark.parametrize("values", ["zeros", "whole", "many"])
+@pytest.mark.slow_after(5)
 def test_no_false_alarm_at_kinks(fn, values):
     x = {
         "zeros": torch.zeros(4, 6),

@@ -65,6 +65,7 @@ def every_fault():
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.slow_after(1)
 def test_every_rank_gets_the_same_right_report(ranks):
     first, *others = run_ranks(every_fault, ranks)
     assert all(repr(other) == repr(first) for other in others)

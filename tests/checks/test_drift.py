@@ -22,6 +22,7 @@ def drift(route_b, middle=nn.Tanh, optimizer=SGD, dtype=torch.float32):
 @pytest.mark.parametrize("middle", [nn.Tanh, nn.ReLU])
 @pytest.mark.parametrize("optimizer", [SGD, partial(torch.optim.Adam, lr=0.05)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.slow_after(2)
 def test_rounding_parts_the_runs_no_faster_than_the_controls(middle, optimizer, dtype):
     report = drift(accumulated(), middle, optimizer, dtype)
     assert (report.verdict, report.drift.parts_at) == ("rounding", None)

@@ -171,6 +171,7 @@ def with_shards(kind):
 
 
 @pytest.mark.parametrize("kind", ["fsdp", "mixed", "tensor parallel"])
+@pytest.mark.slow_after(1)
 def test_a_sharded_model_is_judged_and_trains_on(kind):
     first, second = run_ranks(with_shards, 2, kind)
     assert repr(first) == repr(second)

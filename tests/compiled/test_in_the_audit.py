@@ -23,6 +23,7 @@ def compiled(factor):
 @pytest.mark.parametrize(
     "against", [None, partial(classify, make=seeded)], ids=["regrouped", "eager"]
 )
+@pytest.mark.slow_after(1)
 def test_a_wrong_backend(against):
     report = audit(classify, make=compiled(1), against=against)
     assert (report.verdict, report.sensitivity < 1e-6) == ("rounding", True), report

@@ -80,6 +80,7 @@ def test_the_kernels_own_noise_is_allowed_and_no_more(kind, dtype, seeds):
 
 @kinds
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.slow_after(1)
 def test_against_finite_differences(kind, dtype):
     x = torch.randn(4, 5, dtype=dtype, requires_grad=True)
     assert funcgrad.check_backward(silu(kind), [x]).ok

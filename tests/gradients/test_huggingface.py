@@ -120,6 +120,7 @@ def test_training_mode_and_per_loss(build):
 
 @pytest.mark.parametrize("build", [gpt2, llama])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.slow_after(1)
 def test_accumulation_over_padded_sentences(build, dtype):
     model = build().to(dtype).eval()
     assert funcgrad.check_accumulation(model, loss_fn, encoding([4] * 4), micro_batch_size=2)

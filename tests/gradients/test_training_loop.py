@@ -245,6 +245,7 @@ def test_cross_entropy(classes, engine, reduction, options):
 @pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
 @both
 @pytest.mark.parametrize("name", ["mlp", "reentrant", "old_function", "experts", "kernel", "item"])
+@pytest.mark.slow_after(4)
 def test_a_call_keeps_no_tensor_alive(function, name):
     """Not even until the next collection of cycles, which a program may have switched off."""
     model, x = build(name)

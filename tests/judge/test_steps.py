@@ -100,6 +100,7 @@ def test_accelerates_standard_loop(factor, expected):
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.slow
 def test_one_step_of_a_hugging_face_trainer(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}

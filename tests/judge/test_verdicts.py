@@ -24,6 +24,7 @@ def verdict(route_a, route_b, *built):
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("seed", [*range(60), 589])  # In 589, a factor nearly fits.
+@pytest.mark.slow_after(15)
 def test_a_slice_of_the_benchmark(seed):
     pair = make_pair(seed)
     report = funcgrad.compare(pair.model, pair.route_a, pair.route_b, pair.batch)

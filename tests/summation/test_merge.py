@@ -124,6 +124,7 @@ def correctly_rounded(rows):
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.slow_after(1)
 def test_sums_over_real_processes(world_size):
     first, *others = run_ranks(on_each_rank, world_size)
     for other in others:

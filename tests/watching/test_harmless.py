@@ -170,6 +170,7 @@ def test_funcgrads_own_functions_are_no_part_of_the_step():
     assert watching.incidents == []
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow():
     counts = {}
 
