@@ -65,8 +65,10 @@ def test_three_losses():
     assert (report.verdict, len(report.sums)) == ("rounding", 5)
 
 
-@pytest.mark.parametrize("mnist", [False, pytest.param(True, marks=pytest.mark.download)])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mnist",
+    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.download)],
+)
 def test_shuffled_logistic_regression(mnist):
     report, gaps = run("shuffled_logistic_regression", mnist)
     assert report.verdict == "rounding"

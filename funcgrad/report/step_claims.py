@@ -185,7 +185,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "and all-reduce the gradients of parameters that the wrapper does not hold.",
     ),
     "copies differ": (
-        "the ranks average their gradients, but compute them at different weights.",
+        "the ranks combine their gradients, but compute them at different weights.",
         "Seed every rank alike, or broadcast rank 0's weights before training.",
     ),
     "updates differ": (

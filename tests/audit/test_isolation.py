@@ -50,6 +50,8 @@ os.remove(os.path.expanduser("~/.cache/run/last.pt"))
 os.rename("out/step-9", "out/best"); os.makedirs("out/step-9/empty")
 shutil.copytree("out", "backup"); shutil.rmtree("out"); os.symlink("backup", "out")
 Path("out/new.tmp").write_text("renamed"); os.replace("out/new.tmp", "out/last.pt")
+for name in ("out/last.pt", "linked/new.pt", "linked/../project", "helper.py", "none/x", ""):
+    print(os.path.relpath(os.path.realpath(name)))
 os.makedirs("runs/1"); os.chdir("runs/1"); Path("../log").write_text(Path.cwd().name)
 os.chdir("../..")
 sqlite3.connect("runs/runs.db").execute("create table runs(id)")

@@ -58,12 +58,12 @@ if __name__ == "__main__":
         function()
 """
 SAVES_FIRST = """
-import torch
+import runpy, torch
 from safetensors.torch import load_file, save_file
 for save, load in ((torch.save, torch.load), (save_file, load_file)):
     save({"x": torch.ones(2)}, "last")
     assert load("last")["x"].sum() == 2
-import plain
+runpy.run_module("plain", run_name="__main__")
 """
 
 
@@ -261,8 +261,9 @@ def test_a_model_that_no_walk_finds_comes_back_unchanged():
 @pytest.mark.slow
 def test_multiprocessing_works_afterwards():
     Path("workers.py").write_text(WORKERS)
-    root = {"PYTHONPATH": str(Path(funcgrad.__file__).parent.parent)}
-    subprocess.run([sys.executable, "workers.py"], env=os.environ | root, check=True)
+    # The test's own temporary folder has too long a name for the fork server's socket.
+    variables = {"PYTHONPATH": str(Path(funcgrad.__file__).parent.parent), "TMPDIR": ""}
+    subprocess.run([sys.executable, "workers.py"], env=os.environ | variables, check=True)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Real scripts in subprocesses, each correct and with a bug."""
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -35,8 +36,7 @@ def assert_passes(report, *audited):
 
 
 def source_line(path, where):
-    name, _, number = where.partition(":")
-    assert name == Path(path).name
+    (number,) = re.findall(rf"\b{re.escape(Path(path).name)}:(\d+)", where)
     return Path(path).read_text().splitlines()[int(number) - 1]
 
 
@@ -57,7 +57,7 @@ def test_a_plain_loop_that_clips_scaled_gradients():
 def test_hugging_face_trainers(trainer):
     good = audit(f"python hugging_face.py --trainer {trainer}")
     assert_passes(good, "8 samples in 2 micro-batches", "bfloat16")
-    assert "dropout was switched off" in unchecked(good)
+    assert "dropout in the float64 runs" in unchecked(good)
     bad = audit(f"python hugging_face.py --trainer {trainer} --bug mean")
     assert (bad.verdict, codes(bad)) == ("mismatch", ["weighting"]), bad
 

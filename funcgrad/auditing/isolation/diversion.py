@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -85,7 +85,10 @@ class Diversion(ExitStack):
         _listen()
         _active.append(self)
         self.callback(_active.remove, self)
-        arounds: list[tuple[Function, Function]] = [(builtins.open, self._open)]
+        arounds: list[tuple[Function, Function]] = [
+            (builtins.open, self._open),
+            (os.path.realpath, self._realpath),
+        ]
         for method, names in _METHODS.items():
             around = partial(self._call, getattr(self.calls, method))
             arounds += [(getattr(os, name), around) for name in names.split() if hasattr(os, name)]
@@ -154,6 +157,18 @@ class Diversion(ExitStack):
 
         with undiverted():
             return original(file, *args[:6], **{**kwargs, "opener": opener})
+
+    def _realpath(self, original: Function, /, filename: Any, **kwargs: Any) -> Any:
+        """Diverted, each part of the name would be resolved from the root anew.
+
+        Importing torch has `inspect` call this for every loaded module.
+        """
+        is_real = _thread.is_undiverted
+        if self.is_on and is_name(filename):
+            with undiverted(), suppress(OSError):
+                is_real = not self.calls.resolve(filename)[1]
+        with undiverted(is_real):
+            return original(filename, **kwargs)
 
     def _native(
         self, position: int, keyword: str, mode: str, original: Function, /, *args: Any, **kw: Any

@@ -49,6 +49,7 @@ for window in toy.windows(loader, args.accum):
     if args.wrap == "by hand":
         for parameter in model.parameters():
             dist.all_reduce(parameter.grad)
+            parameter.grad /= data.size()
     if args.tp == 1:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
