@@ -59,7 +59,8 @@ def test_hugging_face_trainers(trainer):
     assert_passes(good, "8 samples in 2 micro-batches", "bfloat16")
     assert "dropout in the float64 runs" in unchecked(good)
     bad = audit(f"python hugging_face.py --trainer {trainer} --bug mean")
-    assert (bad.verdict, codes(bad)) == ("mismatch", ["weighting"]), bad
+    # Trainer leaves the division to a loss that is handed `num_items_in_batch`.
+    assert (bad.verdict, codes(bad)) == ("mismatch", ["scale", "weighting"]), bad
 
 
 @slow
