@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from funcgrad.gradients.layers import Embedding, GroupNorm, Linear, layer_call
+from funcgrad.gradients.layers import Embedding, Linear, layer_call
 from funcgrad.gradients.rows.dense import at_least_single
 from funcgrad.gradients.rows.factors import Term
 from funcgrad.pytorch.autograd import output_shapes
@@ -111,7 +111,7 @@ class Tap:
             elif _ROLES[self.kind][use.place] == "weight":
                 yield use.leaf, self._weight_rows(use, grad, layout, split)
             elif self.kind in ("Convolution", "NativeGroupNorm"):
-                yield use.leaf, _summed(split(grad), (1, *range(3, grad.ndim + 1)))
+                yield use.leaf, _by_channel(split(grad))
             else:
                 yield use.leaf, _summed(split(grad), (1,))
 
@@ -123,12 +123,10 @@ class Tap:
             return _lookup(node).weight_rows(layout.split(saved(node, "indices")), split(grad))
         x = input_of(node, self.kind)
         if self.kind == "NativeLayerNorm":
-            mean, inverse_deviation = saved(node, "result1"), saved(node, "result2")
-            normalised = (x.to(at_least_single(x.dtype)) - mean).mul_(inverse_deviation)
-            return _summed(split(normalised.mul_(grad)), (1,))
+            return _summed(split(_normalised(node, x).mul_(grad)), (1,))
         if self.kind == "NativeGroupNorm":
-            norm = GroupNorm(saved(node, "group"), saved(node, "eps"))
-            return norm.weight_rows(split(x), split(grad))
+            by_group = _normalised(node, x.reshape(len(x), saved(node, "group"), -1))
+            return _by_channel(split(by_group.reshape(x.shape).mul_(grad)))
         if self.kind == "Convolution":
             options = [saved(node, name) for name in ("stride", "padding", "dilation", "groups")]
             function = (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3]
@@ -165,6 +163,18 @@ def input_of(node: Node, kind: str) -> Tensor:
 
 def _summed(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
     return tensor.sum(dims, dtype=at_least_single(tensor.dtype))
+
+
+def _by_channel(images: Tensor) -> Tensor:
+    return _summed(images, (1, *range(3, images.ndim)))
+
+
+def _normalised(node: Node, x: Tensor) -> Tensor:
+    """With the statistics that the node has saved. `x` has their dimensions first."""
+    mean, inverse_deviation = saved(node, "result1"), saved(node, "result2")
+    shape = (*mean.shape, *[1] * (x.ndim - mean.ndim))
+    centred = x.to(at_least_single(x.dtype)) - mean.reshape(shape)
+    return centred.mul_(inverse_deviation.reshape(shape))
 
 
 def _lookup(node: Node) -> Embedding:

@@ -37,6 +37,7 @@ def test_a_failed_assert_shows_the_whole_report_once(tmp_path):
     entry = r'entry-points\.pytest11\]\s+funcgrad = "(.*)"'
     plugin = re.search(entry, (ROOT / "pyproject.toml").read_text("utf-8"))[1]
     env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(ROOT)}
+    env.pop("PYTEST_ADDOPTS", None)
     command = [sys.executable, "-X", "utf8", "-m", "pytest", "-p", plugin, "-rN"]
     run = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, encoding="utf-8")
     _, *parts = re.split(r"^_+ test_(\w+) _+$", run.stdout, flags=re.MULTILINE)
