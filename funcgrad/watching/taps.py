@@ -173,7 +173,7 @@ def _normalised(node: Node, x: Tensor) -> Tensor:
     """With the statistics that the node has saved. `x` has their dimensions first."""
     mean, inverse_deviation = saved(node, "result1"), saved(node, "result2")
     shape = (*mean.shape, *[1] * (x.ndim - mean.ndim))
-    centred = x.to(at_least_single(x.dtype)) - mean.reshape(shape)
+    centred: Tensor = x.to(at_least_single(x.dtype)) - mean.reshape(shape)
     return centred.mul_(inverse_deviation.reshape(shape))
 
 
