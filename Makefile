@@ -6,22 +6,24 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 NEWEST ?= .venv-newest
 UV := .venv-uv/bin/uv
 
-.PHONY: demo test test-newest test-newest-quick newest test-slow test-downloads bench field
+.PHONY: demo test bytecode test-newest test-newest-quick newest test-slow test-downloads bench field
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/audit_a_script.py
 	$(BIN)/python examples/demo.py
 
-# Bytecode is compiled first, since the many audited processes cannot keep theirs.
-test: $(VENV)/.test
-	$(BIN)/python -m compileall -q funcgrad
+test: $(VENV)/.test bytecode
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-slow: $(VENV)/.test $(VENV)/.triton
+test-slow: $(VENV)/.test $(VENV)/.triton bytecode
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+
+# The many audited processes cannot keep theirs.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q funcgrad
 
 test-newest: newest
 	$(NEWEST)/bin/pytest --numprocesses 2 --dist worksteal

@@ -1,4 +1,4 @@
-"""What isolation adds to one start of a script: `python -m benchmarks.isolation [FILES [GB]]`.
+"""What isolation adds to one run of a script: `python -m benchmarks.isolation [FILES [GB]]`.
 
 The script imports torch, lists the data, reads the end of the checkpoint and saves over it. The
 baseline is the script alone, which saves under another name. Making and removing the audit's
@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from funcgrad.auditing.error import ScriptError
-from funcgrad.auditing.folder import Start
+from funcgrad.auditing.folder import RunFolder
 from funcgrad.auditing.isolation import machine
 from funcgrad.auditing.launch.command import Command
 from funcgrad.auditing.launch.workspace import temporary_workspace
@@ -60,7 +60,7 @@ def alone(words):
 def isolated(words, tier):
     def start():
         with temporary_workspace() as folder, patch.object(machine, "best_tier", lambda: tier):
-            one = Start(folder / "start-1")
+            one = RunFolder(folder / "run-1")
             one.path.mkdir()
             with suppress(ScriptError):  # The script takes no optimizer step.
                 Command([*words, "last.pt"]).run(one, 1, None)

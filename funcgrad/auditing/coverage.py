@@ -48,7 +48,7 @@ def described(script: Script) -> str:
 
 def left_out(script: Script) -> list[str]:
     step, sentences = script.first_run, []
-    if script.starts > 1 and step.has_run:
+    if script.runs > 1 and step.has_run:
         fixes = Intervention("expectations") in script.calm
         if fixes and any(survey.draws for survey in step.surveys):
             sentences.append(words.DRAWS)

@@ -1,4 +1,4 @@
-"""How a start fails. This stands alone, so that it can be imported without POSIX."""
+"""How a run fails. This stands alone, so that it can be imported without POSIX."""
 
 
 class ScriptError(RuntimeError):

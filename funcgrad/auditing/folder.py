@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "FUNCGRAD_AUDIT"
-"""The environment variable that holds the folder of the start that a process belongs to."""
+"""The environment variable that holds the folder of the run that a process belongs to."""
 
 PROTOCOL = 5  # The newest that every supported Python reads.
 
@@ -56,8 +56,8 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Start:
-    """The files of one start of a script, in a folder of the audit's folder."""
+class RunFolder:
+    """The files of one run of a script, in a folder of the audit's folder."""
 
     path: Path
 

@@ -1,4 +1,4 @@
-"""What the audit tells a start of the script, and what each rank answers. All of it is pickled."""
+"""What the audit tells a run of the script, and what each rank answers. All of it is pickled."""
 
 from __future__ import annotations
 
@@ -67,9 +67,9 @@ class Plan:
     step: int
     request: Request
     through: int = 0
-    """The last step to record. Only the first start has one."""
+    """The last step to record. Only the first run has one."""
     skips: int = 0
-    """How many attempts at the step a GradScaler turned down in the first start."""
+    """How many attempts at the step a GradScaler turned down in the first run."""
     feeds: Sequence[Feed] = ()
     """For each rank, the samples to put in the step's batches."""
     weights: Sequence[Weights] = ()
@@ -101,7 +101,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Survey:
-    """What the first start found on one rank."""
+    """What the first run found on one rank."""
 
     batches: tuple[Batch, ...] = ()
     obstacle: str = ""

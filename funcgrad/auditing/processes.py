@@ -1,4 +1,4 @@
-"""No process outlives its start.
+"""No process outlives its run.
 
 On Linux a command's keeper (isolation/keeper.py) sees to that. This file serves what has no keeper
 above it: a callable's children, ranks that srun has started, and macOS. Every Python process signs
@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from funcgrad.auditing.error import ScriptError
-from funcgrad.auditing.folder import VARIABLE, Start, process_name
+from funcgrad.auditing.folder import VARIABLE, RunFolder, process_name
 
 with suppress(ImportError):  # On Windows, where `require_posix` refuses an audit.
     import fcntl
@@ -37,42 +37,42 @@ def require_posix() -> None:
 
 
 @contextmanager
-def leased(start: Start) -> Iterator[None]:
-    with start.lease.open("w") as lease:
+def leased(run: RunFolder) -> Iterator[None]:
+    with run.lease.open("w") as lease:
         fcntl.lockf(lease, fcntl.LOCK_EX)
         print(socket.gethostname(), os.getpgrp(), file=lease, flush=True)
         try:
             yield
         finally:
-            start.lease.unlink()
+            run.lease.unlink()
 
 
-def sign_in(start: Start) -> None:
+def sign_in(run: RunFolder) -> None:
     """Let the audit find this process, and end it if the audit cannot: it is dead or elsewhere."""
     if any("multiprocessing.resource_tracker" in word for word in sys.orig_argv):
         return  # It ends by itself, after it has removed the semaphores of the others.
     try:
-        host, audits_group = start.lease.read_text().split()
-        entry = os.open(start.file("process", process_name()), os.O_CREAT | os.O_WRONLY)
+        host, audits_group = run.lease.read_text().split()
+        entry = os.open(run.file("process", process_name()), os.O_CREAT | os.O_WRONLY)
     except FileNotFoundError:
         os._exit(1)
     fcntl.lockf(entry, fcntl.LOCK_EX)
     is_local = host == socket.gethostname()
 
     def lifeline() -> None:
-        while start.lease.exists() and (not is_local or _is_locked(start.lease)):
+        while run.lease.exists() and (not is_local or _is_locked(run.lease)):
             time.sleep(5 * POLL)
         _kill(os.getpid(), spared_group=int(audits_group))
 
     threading.Thread(target=lifeline, name="funcgrad audit", daemon=True).start()
 
 
-def end_processes(start: Start) -> None:
-    """Kill this machine's processes of a start with their groups, and wait until they are gone."""
-    end_marked(str(start.path))
+def end_processes(run: RunFolder) -> None:
+    """Kill this machine's processes of a run with their groups, and wait until they are gone."""
+    end_marked(str(run.path))
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
-        living = _living(start)
+        living = _living(run)
         if not living:
             return
         for pid in living:
@@ -81,7 +81,7 @@ def end_processes(start: Start) -> None:
 
 
 def end_marked(folder: str) -> None:
-    """Kill each process that was started for a start in this folder, or for the folder's own."""
+    """Kill each process that was started for a run in this folder, or for the folder's own."""
     mark = re.compile(re.escape(os.fsencode(f"{VARIABLE}={folder}")) + rb"[/\0]")
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
@@ -107,9 +107,9 @@ def kill_group(group: int) -> None:
         os.killpg(group, signal.SIGKILL)
 
 
-def _living(start: Start) -> list[int]:
+def _living(run: RunFolder) -> list[int]:
     pids = []
-    for entry in start.files("process"):
+    for entry in run.files("process"):
         host, _, pid = entry.name.removeprefix("process.").rpartition("-")
         if host == socket.gethostname() and _is_locked(entry):
             pids.append(int(pid))

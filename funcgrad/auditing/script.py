@@ -9,28 +9,28 @@ from pathlib import Path
 from typing import Protocol
 
 from funcgrad.auditing.error import ScriptError, Unfit
-from funcgrad.auditing.folder import Start, receive, send
-from funcgrad.auditing.isolation.changes import start_from
+from funcgrad.auditing.folder import RunFolder, receive, send
+from funcgrad.auditing.isolation.changes import begin_with
 from funcgrad.auditing.messages import Checkpoint, Feed, Plan, Weights
 from funcgrad.auditing.step import Step
 from funcgrad.rules.ranks import split_by_hand
 from funcgrad.runs.request import Intervention, Request
 
 _LEAST_TIMEOUT, _SLOWER = 300.0, 200
-"""A later start gets so many seconds, or so many times the first's. GPUs are slow in float64."""
+"""A later run gets so many seconds, or so many times the first's. GPUs are slow in float64."""
 
 
 class Launcher(Protocol):
     @property
     def cautions(self) -> Sequence[str]:
-        """What the user must be told about their files, before the first start and after."""
+        """What the user must be told about their files, before the first run and after."""
 
-    def run(self, start: Start, step: int, timeout: float | None) -> None: ...
+    def run(self, run: RunFolder, step: int, timeout: float | None) -> None: ...
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What holds for all the starts of one audit."""
+    """What holds for all the runs of one audit."""
 
     folder: Path
     step: int
@@ -46,12 +46,12 @@ class Script:
     launcher: Launcher
     setting: Setting
     name: str
-    starts: int = 0
+    runs: int = 0
     probes: int = 0
-    """How many starts may measure each kind of noise. None do, unless the verdict needs them."""
+    """How many runs may measure each kind of noise. None do, unless the verdict needs them."""
     has_reference: bool = False
     checkpoints: Sequence[str] | None = None
-    """Unless None, its next start goes on to a checkpoint, as in `Plan`."""
+    """Unless None, its next run goes on to a checkpoint, as in `Plan`."""
     checkpoint: Checkpoint | None = None
     base: str = ""
     """The name of the checkpoint whose files it starts with."""
@@ -68,13 +68,13 @@ class Script:
         if self.checkpoints is not None:
             purpose += f", until it has written {' or '.join(self.checkpoints) or 'a checkpoint'}"
         self.checkpoints = self.checkpoint = None
-        step = self._start(plan, purpose, setting.timeout)
+        step = self._run(plan, purpose, setting.timeout)
         self.first_run = replace(step, split_by_hand=split_by_hand(step.recordings))
         self._seconds = time.monotonic() - began
 
     @property
     def calm(self) -> tuple[Intervention, ...]:
-        """What later starts switch off, because random numbers do not follow their samples."""
+        """What later runs switch off, because random numbers do not follow their samples."""
         step = self.first_run
         if not step.is_finite:
             return ()  # They have to meet the same NaN.
@@ -98,29 +98,29 @@ class Script:
         )
         # With other numbers, a loop of the script's may never end.
         timeout = self.setting.timeout or max(_LEAST_TIMEOUT, _SLOWER * self._seconds)
-        step = self._start(plan, purpose, timeout)
+        step = self._run(plan, purpose, timeout)
         return replace(step, surveys=first.surveys, split_by_hand=first.split_by_hand)
 
-    def _start(self, plan: Plan, purpose: str, timeout: float | None) -> Step:
+    def _run(self, plan: Plan, purpose: str, timeout: float | None) -> Step:
         setting = self.setting
         number = next(setting.numbers)
         setting.announce(f"run {number}: {self.name} {purpose}")
-        start = Start(setting.folder / f"start-{number}")
-        start.path.mkdir()
-        send(start.plan, replace(plan, request=replace(plan.request, keep="fine sketch")))
+        run = RunFolder(setting.folder / f"run-{number}")
+        run.path.mkdir()
+        send(run.plan, replace(plan, request=replace(plan.request, keep="fine sketch")))
         if self.base:
-            start_from(start, self.base)
-        self.starts += 1
+            begin_with(run, self.base)
+        self.runs += 1
         try:
-            self.launcher.run(start, setting.step, timeout)
+            self.launcher.run(run, setting.step, timeout)
         except ScriptError:
-            if start.files("unfit"):
-                raise Unfit(receive(start.files("unfit")[0])) from None
+            if run.files("unfit"):
+                raise Unfit(receive(run.files("unfit")[0])) from None
             raise
-        if marks := start.files("checkpoint"):
+        if marks := run.files("checkpoint"):
             self.checkpoint = receive(marks[0])
-        records = [receive(path) for path in start.files("step")]
+        records = [receive(path) for path in run.files("step")]
         # A rank that was stopped in a later step has only left what it knew at the audited one.
-        answers = {path.suffix: path for path in (*start.files("so-far"), *start.files("after"))}
+        answers = {path.suffix: path for path in (*run.files("so-far"), *run.files("after"))}
         recorded = [receive(answers[rank]) for rank in sorted(answers)]
         return Step(records, recorded, [record.survey for record in records], setting.step)

@@ -1,4 +1,4 @@
-"""A script as one side of a check. Each run costs a start, so it only offers a few."""
+"""A script as one side of a check. Each request costs a run, so it only offers a few."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from funcgrad.runs.measure import combined, distance
 from funcgrad.runs.request import Request
 from funcgrad.runs.run import Run, Source, Unavailable
 
-STARTS = 6
+MOST_RUNS = 6
 FLOAT64 = Request("float64")
 EAGERLY = compiled_as("not at all")
 _SAME, _NOISE = 2.0**-22, 2.0**-40
@@ -30,7 +30,7 @@ _OTHER_INPUTS = (
 
 
 def _offered(precision: object, tracer: str) -> list[Request]:
-    """The starts that a script can be asked for, the cheapest first. Each serves several needs."""
+    """The runs that a script can be asked for, the cheapest first. Each serves several needs."""
     if precision is None:
         observers = [(), ("nonfinite",), ("compensated_sums",)]
         checked = Request(observers=("flushes", "first_calls"), checked=True, repeat=1)
@@ -75,7 +75,7 @@ class ScriptSource:
         return replace(step.run, doubts=tuple(doubts))
 
     def strays(self, step: Step) -> bool:
-        """Whether a start did not take the step that the first one took."""
+        """Whether a run did not take the step that the first one took."""
         first = self.script.first_run
         passes = [[record.passes for record in own.records] for own in (step, first)]
         if self.script.calm and not self.label:
@@ -87,7 +87,7 @@ class ScriptSource:
     def step(self, request: Request) -> Step:
         changes = [c for c in request.interventions if c not in self.script.setting.interventions]
         compiling = [change for change in changes if change.name == COMPILE]
-        # Later starts have their dropout off, which experiments with the compiler may ask for.
+        # Later runs have their dropout off, which experiments with the compiler may ask for.
         known = {COMPILE, "expectations"} if compiling else set()
         if any(change.name not in known for change in changes):
             raise Unavailable("is not run for that")
@@ -104,12 +104,12 @@ class ScriptSource:
             raise Unavailable("is not run for that")
         if self.script.first_run.run.compilation is None or request.observers:
             return self._started(offer)
-        # Observed starts run eagerly. So they repeat compiled code only where the two agree.
+        # Observed runs are eager. So they repeat compiled code only where the two agree.
         plain = offers[0]
         eager = next(own for own in offers if _serves(own, Request(observers=("trace",))))
         if compiling[-1:] == [EAGERLY] and eager in self.steps:
             return self._started(eager)
-        if compiling and compiling[-1] != compiled_as("afresh"):  # As every start does.
+        if compiling and compiling[-1] != compiled_as("afresh"):  # As every run does.
             return self._started(plain.under(compiling[-1]))
         if request.repeat and not agree(self._started(offer), self._started(plain)):
             return self._started(replace(plain, repeat=1))
@@ -123,7 +123,7 @@ class ScriptSource:
                 self.steps[FLOAT64], other.steps[eager] = self.steps[eager], other.steps[FLOAT64]
 
     def eager_step(self) -> Step | None:
-        """One of the starts so far in which no compiled code ran."""
+        """One of the runs so far in which no compiled code ran."""
         steps = [step for step in self.steps.values() if isinstance(step, Step) and step.has_run]
         for step in steps:
             regions = step.run.compilation.regions if step.run.compilation else ()
@@ -138,22 +138,22 @@ class ScriptSource:
         if request == Request():
             return self._working()
         if request not in self.steps:
-            self.steps[request] = self._start(request)
+            self.steps[request] = self._run(request)
         step = self.steps[request]
         if isinstance(step, Unavailable):
             raise step
         return step
 
     def _working(self) -> Step:
-        """The first start's, unless later ones differ from it. Then the replay computes it too."""
+        """The first run's, unless later ones differ from it. Then the replay computes it too."""
         first = self.script.first_run
         if not self.script.calm or not first.is_finite:
             return first
         return self._started(FLOAT64).beside
 
-    def _start(self, request: Request) -> Step | Unavailable:
-        if self.script.starts >= STARTS:
-            return Unavailable(f"has been run {STARTS} times")
+    def _run(self, request: Request) -> Step | Unavailable:
+        if self.script.runs >= MOST_RUNS:
+            return Unavailable(f"has been run {MOST_RUNS} times")
         purpose = [self.label, request.precision and f"in {request.precision}"]
         if request.interventions:
             purpose.append(
@@ -164,7 +164,7 @@ class ScriptSource:
         if request == FLOAT64 and self.script.calm and not self.label:
             request = replace(request, beside=True)
         if request.precision and not (request.observers or request.nudge):
-            request = replace(request, checked=True)  # That is cheap beside a start.
+            request = replace(request, checked=True)  # That is cheap beside a run.
         how = ", ".join(filter(None, purpose))
         try:
             return self.script.again(request, self.feeds, how)

@@ -1,4 +1,4 @@
-"""The step of one start, with all its ranks."""
+"""The step of one run, with all its ranks."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Step:
     records: Sequence[Record]
     recorded: Sequence[Recorded]
     surveys: Sequence[Survey]
-    """From the first start."""
+    """From the first run."""
     number: int
     split_by_hand: Sequence[str] = ()
     """The parameters of which each rank holds a part of its own, under the same name."""

@@ -68,8 +68,8 @@ def audit(
     then take the steps that `train` takes.
 
     `allow` takes the codes of causes that are meant. With `strict`, warnings fail. If a check in
-    `require` is skipped, the verdict is `inconclusive`. `timeout` limits each start, in seconds.
-    `shared` is a folder that all machines see, and `progress` is told of each start. What the
+    `require` is skipped, the verdict is `inconclusive`. `timeout` limits each run, in seconds.
+    `shared` is a folder that all machines see, and `progress` is told of each run. What the
     script writes is thrown away, except under the paths in `writable`.
 
     Raises `ScriptError` if the script fails, or does not reach the step.
@@ -179,7 +179,7 @@ def _audit(
     if eager := _eagerly(comparison.sources):
         ranks = eager
         outcomes["loss"] = _with_findings(loss.check(ranks), outcomes["loss"].findings)
-    if scripts[1:] and scripts[1].starts:
+    if scripts[1:] and scripts[1].runs:
         outcomes = _with_reference(outcomes, _outcomes(scripts[1]), comparison)
     report = report_of(outcomes | resuming, comparison, wishes)
     return _described(report, scripts, loss_terms(ranks), [*notes, *cautions])
@@ -207,7 +207,7 @@ def _is_compiled(script: Script) -> bool:
 
 
 def _eagerly(sources: Sequence[ScriptSource]) -> list[Recording]:
-    """Compiled code hides the terms of its loss. A start that ran it eagerly has seen them."""
+    """Compiled code hides the terms of its loss. An eager run has seen them."""
     script = sources[0].script
     passes = [own for rank in script.first_run.recordings for own in rank.judged(Backward)]
     if not _is_compiled(script) or all(t.kind != "opaque" for own in passes for t in own.terms):
@@ -248,18 +248,18 @@ def _with_reference(
 def _described(
     report: Report, scripts: Sequence[Script], losses: tuple[LossTerm, ...], notes: Sequence[str]
 ) -> Report:
-    scripts = [script for script in scripts if script.starts]
+    scripts = [script for script in scripts if script.runs]
     audited = ". The reference: ".join(map(described, scripts))
     unchecked = [*report.unchecked, *(line for script in scripts for line in left_out(script))]
     if any(not row.norm for row in report.parameters.values() if row.allowed is not None):
         unchecked += [words.ZERO_WEIGHTS] * (scripts[0].setting.step == 1)
     is_coupled = any(c.code == "sample_coupling" for c in (*report.causes, *report.warnings))
-    starts = " and ".join(words.counted(script.starts, "run") for script in scripts)
+    runs = " and ".join(words.counted(script.runs, "run") for script in scripts)
     return replace(
         report,
         audited=f"{audited}.",
         losses=losses,
-        evidence=f"{starts}; {report.evidence or words.EVENTS_ONLY}",
+        evidence=f"{runs}; {report.evidence or words.EVENTS_ONLY}",
         notes=(*report.notes, *noticed(scripts[0], is_coupled), *notes),
         unchecked=tuple(dict.fromkeys(unchecked)),
     )

@@ -165,7 +165,7 @@ def _regrouped(own: ScriptSource, allowed: Collection[str]) -> Comparison:
 
 
 def _does_not_repeat(pair: Pair, own: ScriptSource) -> bool:
-    """The starts that this asks for have all been made."""
+    """The runs that this asks for have all been made."""
     ruling = run_experiments(pair.under(*own.script.setting.interventions)).ruling
     return ruling.reason in ("varies", "doubtful")
 
@@ -195,7 +195,7 @@ def _pair(own: ScriptSource, other: ScriptSource | None) -> Pair:
 
 
 def with_reference(script: Script, reference: Script, allowed: Collection[str]) -> Comparison:
-    """The script has had its first start."""
+    """The script has had its first run."""
     sides = [as_it_is(script)]
     no_replay = _cannot_replay(sides[0]) if not script.first_run.has_run else None
     if no_replay is not None:

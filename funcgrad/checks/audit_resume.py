@@ -34,7 +34,7 @@ def named_checkpoints(words: Sequence[str], first: Sequence[str]) -> tuple[str, 
 
 
 def resumed(script: Script, launcher: Launcher) -> tuple[Outcome, list[str]]:
-    """With notes. The script has had its first start, which went on to a checkpoint."""
+    """With notes. The script has had its first run, which went on to a checkpoint."""
     unbroken = script.first_run
     if script.checkpoint is None or not all(unbroken.histories):
         return Outcome(claim="no checkpoint", is_skipped=True), []

@@ -56,7 +56,7 @@ class Conv(NamedTuple):
         return Term(self.kind, self._images(grad), self._images(_as_computed(x, grad)))
 
     def bias_rows(self, grad: Tensor) -> Tensor:
-        return _by_channel(self._images(grad))
+        return by_channel(self._images(grad))
 
 
 class Embedding(NamedTuple):
@@ -106,10 +106,10 @@ class GroupNorm(NamedTuple):
 
     def weight_rows(self, x: Tensor, grad: Tensor) -> Tensor:
         normalised = self.forward(x.to(at_least_single(x.dtype)), None, None)
-        return _by_channel(normalised.mul_(grad))
+        return by_channel(normalised.mul_(grad))
 
     def bias_rows(self, grad: Tensor) -> Tensor:
-        return _by_channel(grad, at_least_single(grad.dtype))
+        return by_channel(grad, at_least_single(grad.dtype))
 
 
 Layer = Linear | Conv | Embedding | LayerNorm | GroupNorm
@@ -128,7 +128,7 @@ def _over_positions(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.squeeze(1) if tensor.shape[1] == 1 else tensor.sum(1, dtype=dtype)
 
 
-def _by_channel(images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def by_channel(images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """From `[n, images, channels, ...]` to `[n, channels]`."""
     return images.sum((1, *range(3, images.ndim)), dtype=dtype)
 

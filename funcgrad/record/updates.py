@@ -237,11 +237,15 @@ class Updates:
 
     @property
     def has_deferred_step(self) -> bool:
-        return self._is_step_over or (self._begun is not None and self._begun.optimizer is None)
+        return self._is_step_over or self._is_updating_by_hand
+
+    @property
+    def _is_updating_by_hand(self) -> bool:
+        return self._begun is not None and self._begun.optimizer is None
 
     def end_deferred_step(self) -> None:
         """A step that ends inside a backward pass, as hooks make it, waits for that to end."""
-        if self._begun is not None and self._begun.optimizer is None:
+        if self._is_updating_by_hand:
             self.finish()
         if self._is_step_over:
             self._is_step_over = False
@@ -320,7 +324,7 @@ class Updates:
             return
         if not self.living and self._begun is None:
             self._note_replaced(leaf for _, leaf in self._recorder.leaves.living())
-        if self._begun is not None and self._begun.optimizer is None:
+        if self._is_updating_by_hand:
             self.finish()
 
     def _note_replaced(self, leaves: Iterable[Tensor]) -> None:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from funcgrad.gradients.layers import Embedding, Linear, layer_call
+from funcgrad.gradients.layers import Embedding, Linear, by_channel, layer_call
 from funcgrad.gradients.rows.dense import at_least_single
 from funcgrad.gradients.rows.factors import Term
 from funcgrad.pytorch.autograd import output_shapes
@@ -111,7 +111,7 @@ class Tap:
             elif _ROLES[self.kind][use.place] == "weight":
                 yield use.leaf, self._weight_rows(use, grad, layout, split)
             elif self.kind in ("Convolution", "NativeGroupNorm"):
-                yield use.leaf, _by_channel(split(grad))
+                yield use.leaf, by_channel(split(grad), at_least_single(grad.dtype))
             else:
                 yield use.leaf, _summed(split(grad), (1,))
 
@@ -126,7 +126,7 @@ class Tap:
             return _summed(split(_normalised(node, x).mul_(grad)), (1,))
         if self.kind == "NativeGroupNorm":
             by_group = _normalised(node, x.reshape(len(x), saved(node, "group"), -1))
-            return _by_channel(split(by_group.reshape(x.shape).mul_(grad)))
+            return by_channel(split(by_group.reshape(x.shape).mul_(grad)))
         if self.kind == "Convolution":
             options = [saved(node, name) for name in ("stride", "padding", "dilation", "groups")]
             function = (F.conv1d, F.conv2d, F.conv3d)[x.ndim - 3]
@@ -163,10 +163,6 @@ def input_of(node: Node, kind: str) -> Tensor:
 
 def _summed(tensor: Tensor, dims: tuple[int, ...]) -> Tensor:
     return tensor.sum(dims, dtype=at_least_single(tensor.dtype))
-
-
-def _by_channel(images: Tensor) -> Tensor:
-    return _summed(images, (1, *range(3, images.ndim)))
 
 
 def _normalised(node: Node, x: Tensor) -> Tensor:

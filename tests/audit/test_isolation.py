@@ -187,10 +187,10 @@ with open("/dev/null", "w") as null, multiprocessing.get_context("fork").Manager
 
 def test_a_later_start_begins_with_the_files_of_a_moment(audit, folders):
     freezing = """
-from funcgrad.auditing.folder import VARIABLE, Start
+from funcgrad.auditing.folder import VARIABLE, RunFolder
 from funcgrad.auditing.isolation.changes import freeze
 Path(tempfile.gettempdir(), "saved").write_text("in the temporary folder")
-freeze(Start(Path(os.environ[VARIABLE])), "checkpoint")
+freeze(RunFolder(Path(os.environ[VARIABLE])), "checkpoint")
 shutil.rmtree("backup"); Path("config.json").write_text("later"); Path("later").touch()
 """
     before = audit.run(LISTING)

@@ -160,7 +160,7 @@ def sharded(version, bug=""):
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [2, 1])
 @pytest.mark.slow_after(1)
 def test_fsdp(version):
     assert_clean(on_ranks(sharded, version), "data", "clipping", "precision", "regrouping")

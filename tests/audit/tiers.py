@@ -6,8 +6,8 @@ from itertools import count
 from pathlib import Path
 
 from funcgrad.auditing.error import ScriptError
-from funcgrad.auditing.folder import Start
-from funcgrad.auditing.isolation.changes import start_from
+from funcgrad.auditing.folder import RunFolder
+from funcgrad.auditing.isolation.changes import begin_with
 from funcgrad.auditing.launch.command import Command
 from funcgrad.auditing.launch.workspace import temporary_workspace
 
@@ -22,26 +22,26 @@ class Starts:
         self._folder, self._numbers = folder, count(1)
 
     def new(self):
-        self.last = Start(self._folder / f"start-{next(self._numbers)}")
+        self.last = RunFolder(self._folder / f"run-{next(self._numbers)}")
         self.last.path.mkdir()
         return self.last
 
     def run(self, code, writable=(), base=None, timeout=60):
         """The script's output, if it ended well. Such a script reaches no optimizer step."""
-        start = self.new()
+        run = self.new()
         if base is not None:
-            start_from(start, base)
+            begin_with(run, base)
         command = Command([sys.executable, "-c", PRELUDE + code], list(map(Path, writable)))
         try:
-            command.run(start, 1, timeout)
+            command.run(run, 1, timeout)
         except ScriptError as error:
             if "` ended without" not in str(error):
                 raise
-        return "".join(path.read_text() for path in start.files("output"))
+        return "".join(path.read_text() for path in run.files("output"))
 
 
 @contextmanager
-def starts():
+def runs():
     with temporary_workspace() as folder:
         yield Starts(folder)
 

@@ -64,7 +64,7 @@ def every_fault():
     return reports, still_synchronised
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, 1, 3])
 @pytest.mark.slow_after(1)
 def test_every_rank_gets_the_same_right_report(ranks):
     first, *others = run_ranks(every_fault, ranks)

@@ -123,7 +123,7 @@ def correctly_rounded(rows):
     return exact_sum(rows[:, None])[0] if rows.isfinite().all() else rows.sum(0)
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize("world_size", [2, 1, 3])
 @pytest.mark.slow_after(1)
 def test_sums_over_real_processes(world_size):
     first, *others = run_ranks(on_each_rank, world_size)

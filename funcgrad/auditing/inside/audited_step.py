@@ -1,6 +1,6 @@
 """Decides when the audited step begins, and runs it under the replay.
 
-Every start has to begin it at the same moment, and so does every rank: in a replay, each collective
+Every run has to begin it at the same moment, and so does every rank: in a replay, each collective
 is sent twice. A GradScaler may turn the step down, and then there is another attempt.
 """
 
@@ -204,7 +204,7 @@ class AuditedStep:
         return bool(self._models.model.params)
 
     def _settle_weights(self) -> None:
-        """At the first module call that could be the step's, which is the same in each start."""
+        """At the first module call that could be the step's, which is the same in each run."""
         if self._loaded is not None or not self._is_ready():
             return
         weights = self._plan.weights
@@ -221,7 +221,7 @@ class AuditedStep:
             return
         request = self._plan.request
         if self.skips < self._plan.skips:
-            request = Request()  # As in the first start, so that the GradScaler does the same.
+            request = Request()  # As in the first run, so that the GradScaler does the same.
         elif self._loaders.feed() and not (self._is_fed or self._plan.step > 1):
             return  # The script may still be setting up.
         self._had_no_optimizer = not self._has_optimizer

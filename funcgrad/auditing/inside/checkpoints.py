@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from funcgrad.auditing.folder import Start, receive, send
+from funcgrad.auditing.folder import RunFolder, receive, send
 from funcgrad.auditing.isolation.changes import Written, freeze, written
 from funcgrad.auditing.messages import Checkpoint
 from funcgrad.auditing.processes import POLL
@@ -30,15 +30,15 @@ _OTHER_RESULTS = (
 
 
 class Checkpoints:
-    def __init__(self, start: Start, wanted: Sequence[str]) -> None:
+    def __init__(self, run: RunFolder, wanted: Sequence[str]) -> None:
         """If `wanted` has paths, only a checkpoint at or under one of them counts."""
-        self._start, self._wanted = start, wanted
+        self._run, self._wanted = run, wanted
         self._old: set[Written] | None = None
-        self._mark = start.file("checkpoint", socket.gethostname())
+        self._mark = run.file("checkpoint", socket.gethostname())
 
     def has_enough(self, index: int) -> bool:
         """Whether the steps up to this one include enough after a checkpoint."""
-        marks = self._start.files("checkpoint")
+        marks = self._run.files("checkpoint")
         return bool(marks) and index >= receive(marks[0]).seen_at + STEPS_AFTER - 1
 
     def look(self, index: int, least_size: int) -> None:
@@ -46,7 +46,7 @@ class Checkpoints:
         if self._mark.exists():
             return
         if self._old is None:  # What is there before the first update holds no training.
-            self._old = set(written(self._start))
+            self._old = set(written(self._run))
             return
         new = self._new()
         is_wanted = not self._wanted or any(map(self._is_wanted, new))
@@ -59,7 +59,7 @@ class Checkpoints:
 
     def _new(self) -> list[Written]:
         assert self._old is not None
-        files = [file for file in written(self._start) if file not in self._old]
+        files = [file for file in written(self._run) if file not in self._old]
         return [file for file in files if _may_hold_tensors(file.path)]
 
     def _is_wanted(self, file: Written) -> bool:
@@ -69,7 +69,7 @@ class Checkpoints:
     def _keep(self, index: int) -> None:
         """One rank of each machine copies. The others wait, so that they overwrite nothing."""
         try:
-            self._start.file("copying", socket.gethostname()).touch(exist_ok=False)
+            self._run.file("copying", socket.gethostname()).touch(exist_ok=False)
         except FileExistsError:
             while not self._mark.exists():
                 time.sleep(POLL)
@@ -79,8 +79,8 @@ class Checkpoints:
         while files != self._new() and time.monotonic() < deadline:
             files = self._new()
             time.sleep(_QUIET)
-        name = self._start.path.name
-        freeze(self._start, name)
+        name = self._run.path.name
+        freeze(self._run, name)
         send(self._mark, Checkpoint(name, index, tuple(os.path.relpath(f.path) for f in files)))
 
 

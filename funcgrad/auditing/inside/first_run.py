@@ -1,4 +1,4 @@
-"""What only the first start has to learn about the audited step."""
+"""What only the first run has to learn about the audited step."""
 
 from __future__ import annotations
 

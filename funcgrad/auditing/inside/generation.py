@@ -14,7 +14,7 @@ from funcgrad.replay.context import RunContext
 
 
 class Generation:
-    """In a loop of module calls without gradients, tokens are drawn alike in every start."""
+    """In a loop of module calls without gradients, tokens are drawn alike in every run."""
 
     def __init__(self, context: RunContext) -> None:
         self._context, self._calls = context, 0

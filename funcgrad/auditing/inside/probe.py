@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from funcgrad.auditing.folder import Start, process_name, receive, send
+from funcgrad.auditing.folder import RunFolder, process_name, receive, send
 from funcgrad.auditing.inside.audited_step import AuditedStep
 from funcgrad.auditing.inside.checkpoints import Checkpoints
 from funcgrad.auditing.inside.loaders import Loaders
@@ -50,8 +50,8 @@ def wait_for_the_end() -> NoReturn:
 
 
 class Probe:
-    def __init__(self, start: Start, stop: Callable[[], NoReturn] = wait_for_the_end) -> None:
-        self._script = _Script(start, stop)
+    def __init__(self, run: RunFolder, stop: Callable[[], NoReturn] = wait_for_the_end) -> None:
+        self._script = _Script(run, stop)
         self._patches = ExitStack()
 
     def attach(self) -> None:
@@ -68,11 +68,11 @@ class Probe:
         self._patches.close()
 
     def module_made(self, module: nn.Module) -> None:
-        """One from before the start, which a callable can reach."""
+        """One from before the run, which a callable can reach."""
         self._script.models.add(module)
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
-        """One from before the start. It only counts if the callable trains what it holds."""
+        """One from before the run. It only counts if the callable trains what it holds."""
         self._script.recorder.updates.older.append(optimizer)
 
     def script_ended(self, error: BaseException | None = None) -> None:
@@ -86,21 +86,21 @@ class Probe:
 
 
 class _Script(Listener):
-    def __init__(self, start: Start, stop: Callable[[], NoReturn]) -> None:
-        self._start, self._stop = start, stop
-        self._plan: Plan = receive(start.plan)
+    def __init__(self, run: RunFolder, stop: Callable[[], NoReturn]) -> None:
+        self._run, self._stop = run, stop
+        self._plan: Plan = receive(run.plan)
         self._rank = Rank()
         self.recorder = Recorder(lambda: self.models.parameters(), self, Detail())
         self.models = Models(self.recorder.updates)
-        self.loaders = Loaders(start.store, self._feed, self._batch_delivered, self._unfit)
+        self.loaders = Loaders(run.store, self._feed, self._batch_delivered, self._unfit)
         self.recorded = RecordedSteps(self._plan, self.recorder)
         self.audited = AuditedStep(
-            self._plan, self.recorder, self.models, self.loaders, start.store, self._rank
+            self._plan, self.recorder, self.models, self.loaders, run.store, self._rank
         )
         self._history = HistoryLog(self.recorder, lambda: self.models.model.state(), is_script=True)
         self._checkpoints = None
         if self._plan.checkpoints is not None:
-            self._checkpoints = Checkpoints(start, self._plan.checkpoints)
+            self._checkpoints = Checkpoints(run, self._plan.checkpoints)
         self._result: Recorded | None = None
         """Of the recorded steps, while the script goes on to a checkpoint."""
         self.is_training = False
@@ -169,15 +169,15 @@ class _Script(Listener):
         is_early = self.recorder.updates.counter.number < self._plan.step + _KEPT_AS_THEY_COME
         if self.audited.is_over and is_early and self._result is None:
             so_far = self.recorded.result(False, _CUT_SHORT)
-            send(self._start.file("so-far", self._rank.name), so_far)
+            send(self._run.file("so-far", self._rank.name), so_far)
         if record is not None:
-            send(self._start.file("step", self._rank.name), record)
+            send(self._run.file("step", self._rank.name), record)
         if counts and self._result is None and self.recorded.step_ended(is_void):
             if not self.audited.is_over:
-                send(self._start.file("step", self._rank.name), self.audited.never_reached())
+                send(self._run.file("step", self._rank.name), self.audited.never_reached())
             self._end_recording(has_ended=False)
             if self._checkpoints is not None:
-                send(self._start.file("so-far", self._rank.name), self._result)
+                send(self._run.file("so-far", self._rank.name), self._result)
         if self._result is not None and not self._waits_for_a_checkpoint():
             self._answer(has_ended=False)
             self._stop_if_all_have_answered()
@@ -199,7 +199,7 @@ class _Script(Listener):
         if self.audited.is_over:
             self._answer(has_ended=error is None, error=error)
             if error is not None:  # The other ranks would wait for this one.
-                self._start.file("short", self._rank.name).touch()
+                self._run.file("short", self._rank.name).touch()
             self._stop()
         if error is not None and self._rank.size > 1:
             self._fail(f"failed on rank {self._rank.number}, with {type(error).__name__}")
@@ -211,7 +211,7 @@ class _Script(Listener):
             reason += f", without reaching step {self._plan.step}"
             if not self.recorder.passes:
                 reason += ". It never called backward(), so no parameter has a gradient"
-            send(self._start.file("ended", process_name()), (steps, reason))
+            send(self._run.file("ended", process_name()), (steps, reason))
 
     def _batch_delivered(self, slot: Slot, batch: Any, event: Batch) -> None:
         self.recorder.events.append(event)
@@ -235,23 +235,23 @@ class _Script(Listener):
             self._has_answered = True
             answer = replace(self._end_recording(has_ended, error), history=self._history.steps())
             send(
-                self._start.file("after", self._rank.name),
+                self._run.file("after", self._rank.name),
                 replace(answer, functions=self.audited.functions()),
             )
 
     def _stop_if_all_have_answered(self) -> None:
         """Until then, the other ranks may need this one."""
         if self._has_answered and (
-            not self._plan.is_first_run or has_all_ranks(self._start, "after")
+            not self._plan.is_first_run or has_all_ranks(self._run, "after")
         ):
             self._stop()
 
     def _unfit(self, error: Exception) -> NoReturn:
-        send(self._start.file("unfit", process_name()), describe_error(error))
+        send(self._run.file("unfit", process_name()), describe_error(error))
         self._fail("could not collate the samples that it was given")
 
     def _fail(self, what: str) -> NoReturn:
-        send(self._start.file("failed", process_name()), what)
+        send(self._run.file("failed", process_name()), what)
         self._stop()
 
     def _feed(self) -> Feed:

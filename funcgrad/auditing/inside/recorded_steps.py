@@ -1,4 +1,4 @@
-"""How closely the recorder looks at each step of a start, and when it has seen enough."""
+"""How closely the recorder looks at each step of a run, and when it has seen enough."""
 
 from __future__ import annotations
 

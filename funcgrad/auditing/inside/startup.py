@@ -9,7 +9,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from funcgrad.auditing.folder import VARIABLE, Start, process_name
+from funcgrad.auditing.folder import VARIABLE, RunFolder, process_name
 from funcgrad.auditing.inside.imports import AfterImport, after_torch
 from funcgrad.auditing.isolation.changes import noting_training
 from funcgrad.auditing.isolation.diversion import LIBRARIES
@@ -30,7 +30,7 @@ _RANKS = (
 def start() -> None:
     if VARIABLE not in os.environ:
         return
-    folder = Start(Path(os.environ[VARIABLE]))
+    folder = RunFolder(Path(os.environ[VARIABLE]))
     sign_in(folder)
     private, diversion = join(folder)
     random.seed(_seeds().getrandbits(32))
@@ -54,7 +54,7 @@ def start() -> None:
 
 
 def _seeds() -> random.Random:
-    """For a script that sets no seed: the same in each start, and still others on each rank."""
+    """For a script that sets no seed: the same in each run, and still others on each rank."""
     processes = sys.modules.get("multiprocessing.process")
     name = "MainProcess" if processes is None else processes.current_process().name
     rank = next((os.environ[variable] for variable in _RANKS if variable in os.environ), None)

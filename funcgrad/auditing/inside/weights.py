@@ -1,4 +1,4 @@
-"""Gives every start the weights of the first, also where the ranks shard them otherwise."""
+"""Gives every run the weights of the first, also where the ranks shard them otherwise."""
 
 from __future__ import annotations
 
@@ -58,9 +58,9 @@ def _assembled(part: Part, pieces: Sequence[Piece], store: Store) -> Tensor:
     values = torch.zeros(part.shape, dtype=dtype, device="cpu")
     for piece in pieces:
         here, there = [], []
-        for start, length, other, other_length in zip(*part[1:3], *piece.part[1:3], strict=True):
-            low, high = max(start, other), min(start + length, other + other_length)
-            here.append(slice(low - start, max(low, high) - start))
+        for run, length, other, other_length in zip(*part[1:3], *piece.part[1:3], strict=True):
+            low, high = max(run, other), min(run + length, other + other_length)
+            here.append(slice(low - run, max(low, high) - run))
             there.append(slice(low - other, max(low, high) - other))
         if values[tuple(here)].numel():
             stored = torch.frombuffer(bytearray(store.get(piece.key)), dtype=dtype)

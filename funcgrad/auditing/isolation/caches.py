@@ -1,4 +1,4 @@
-"""The folders that are costly to fill. What one start adds to them, the next one finds."""
+"""The folders that are costly to fill. What one run adds to them, the next one finds."""
 
 from __future__ import annotations
 

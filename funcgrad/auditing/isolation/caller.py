@@ -94,7 +94,7 @@ class Threads:
 
 @contextmanager
 def isolated(private: Private, variables: dict[str, str], threads: Threads) -> Iterator[None]:
-    """`variables` make a Python process join the start."""
+    """`variables` make a Python process join the run."""
     for library in ("safetensors", "sqlite3"):  # The callable may be the first to import them.
         with suppress(ImportError):
             if find_spec(library):
@@ -102,7 +102,7 @@ def isolated(private: Private, variables: dict[str, str], threads: Threads) -> I
     with ExitStack() as stack:
         stack.callback(_put_back_environment, dict(os.environ))
         stack.callback(os.chdir, os.getcwd())
-        # Inductor remembers its folder, which so must not be the start's temporary one.
+        # Inductor remembers its folder, which so must not be the run's temporary one.
         inductor = library_caches().get("TORCHINDUCTOR_CACHE_DIR", private.temporary)
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", inductor)
         diversion = stack.enter_context(Diversion(private, threads.is_own))

@@ -1,7 +1,7 @@
-"""What a start has written: list it, freeze it, let a later start begin with it, or drop it.
+"""What a run has written: list it, freeze it, let a later run begin with it, or drop it.
 
-`written` and `freeze` may be called in any process of the start, and in its launcher until the next
-start. Both see this machine's files only, and leave out caches and the `writable` paths.
+`written` and `freeze` may be called in any process of the run, and in its launcher until the next
+run. Both see this machine's files only, and leave out caches and the `writable` paths.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
-from funcgrad.auditing.folder import Start, digest, process_name, receive, send
+from funcgrad.auditing.folder import RunFolder, digest, process_name, receive, send
 from funcgrad.auditing.isolation.caches import general_cache
 from funcgrad.auditing.isolation.diversion import undiverted
 from funcgrad.auditing.isolation.private import Private, is_folder, is_under, remove
@@ -54,19 +54,19 @@ class _Entry:
         return stat.S_ISCHR(self.status.st_mode)
 
 
-def written(start: Start) -> list[Written]:
-    """The files and links that the start has made or changed so far. Older ones are not visited."""
+def written(run: RunFolder) -> list[Written]:
+    """The files and links that the run has made or changed so far. Older ones are not visited."""
     with undiverted():
-        entries = [entry for entry in _results(Private.of(start)) if entry.has_content]
+        entries = [entry for entry in _results(Private.of(run)) if entry.has_content]
     files = [Written(Path(e.path), e.status.st_size, e.status.st_mtime_ns) for e in entries]
     return sorted(files, key=lambda file: file.path)
 
 
-def freeze(start: Start, name: str) -> None:
-    """Copy the start's changes as they are now. Each rank may call it: the last call counts."""
-    frozen = _frozen(start, name)
+def freeze(run: RunFolder, name: str) -> None:
+    """Copy the run's changes as they are now. Each rank may call it: the last call counts."""
+    frozen = _frozen(run, name)
     with undiverted():
-        private = Private.of(start)
+        private = Private.of(run)
         frozen.mkdir(parents=True, exist_ok=True)
         entries = list(_results(private))
         removed = [entry.path for entry in entries if entry.hides]
@@ -80,16 +80,16 @@ def freeze(start: Start, name: str) -> None:
         send(frozen / "changes", (removed, folders, files))
 
 
-def start_from(start: Start, name: str) -> None:
-    """Call this before a start is launched, to let it begin with what `freeze` has kept."""
-    send(start.file("base", "name"), name)
+def begin_with(run: RunFolder, name: str) -> None:
+    """Call this before a run is launched, to let it begin with what `freeze` has kept."""
+    send(run.file("base", "name"), name)
 
 
-def restore(start: Start, clear: Callable[[str], None], place_of: Callable[[str], str]) -> None:
+def restore(run: RunFolder, clear: Callable[[str], None], place_of: Callable[[str], str]) -> None:
     """Repeat the frozen changes, with functions that remove a path and say where to make one."""
-    if not start.file("base", "name").exists():
+    if not run.file("base", "name").exists():
         return
-    frozen = _frozen(start, receive(start.file("base", "name")))
+    frozen = _frozen(run, receive(run.file("base", "name")))
     if not (frozen / "changes").exists():
         return  # Nothing was frozen on this machine.
     removed, folders, files = receive(frozen / "changes")
@@ -117,7 +117,7 @@ def noting_training(private: Private) -> AbstractContextManager[None]:
 
 
 def reset(private: Private) -> None:
-    """Drop all that the last start has left, but for what it has added to caches."""
+    """Drop all that the last run has left, but for what it has added to caches."""
     mark = Path(private.signals, "training")
     setup_ended = mark.stat().st_mtime_ns if mark.exists() else float("inf")
     general = [] if is_under(os.getcwd(), [general_cache()]) else [general_cache()]
@@ -154,8 +154,8 @@ def reset(private: Private) -> None:
         prune(path, place)
 
 
-def _frozen(start: Start, name: str) -> Path:
-    return start.path.parent / "frozen" / name / socket.gethostname()
+def _frozen(run: RunFolder, name: str) -> Path:
+    return run.path.parent / "frozen" / name / socket.gethostname()
 
 
 def _copied(entry: _Entry, frozen: Path) -> str:

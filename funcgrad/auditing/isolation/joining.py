@@ -1,4 +1,4 @@
-"""Isolation as each Python process of a start takes it up, before the script's first line."""
+"""Isolation as each Python process of a run takes it up, before the script's first line."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import replace
 from multiprocessing import util
 from typing import Any
 
-from funcgrad.auditing.folder import Start, process_name, send
+from funcgrad.auditing.folder import RunFolder, process_name, send
 from funcgrad.auditing.isolation import linux, view
 from funcgrad.auditing.isolation.calls import Function
 from funcgrad.auditing.isolation.diversion import Diversion
@@ -22,18 +22,18 @@ for_life = ExitStack()
 """Never closed: it holds the patches that last as long as the process."""
 
 
-def join(start: Start) -> tuple[Private, Diversion | None]:
+def join(run: RunFolder) -> tuple[Private, Diversion | None]:
     """A process that srun or ssh has started is in no view, and has to confine itself."""
-    private = Private.of(start)
+    private = Private.of(run)
     if view.is_inside(private):
         for_life.enter_context(replaced([(os.rename, _rename), (os.replace, _rename)]))
         return private, None
     if not os.path.isdir(private.folder):  # It is on another machine.
-        folder = str(start.file("files", socket.gethostname()))
+        folder = str(run.file("files", socket.gethostname()))
         private = replace(private, folder=folder, temporary=f"{folder}/t")
         for path in (private.layers, private.diverted, private.hidden, private.signals):
             os.makedirs(path, exist_ok=True)
-        send(start.file("private", process_name()), private)
+        send(run.file("private", process_name()), private)
     if os.environ.get("TMPDIR") != private.temporary:
         os.makedirs(private.temporary, exist_ok=True)
         os.environ["TMPDIR"] = private.temporary

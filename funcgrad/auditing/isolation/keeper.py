@@ -1,6 +1,6 @@
 """The two small processes that outlive a killed audit for just long enough to clean up after it.
 
-`keep` is the parent of one start's command, and ends all that descends from it. `sweep` removes the
+`keep` is the parent of one run's command, and ends all that descends from it. `sweep` removes the
 audit's folders. Both run in a session of their own and outside the isolation.
 """
 
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import funcgrad
-from funcgrad.auditing.folder import Start, receive, send
+from funcgrad.auditing.folder import RunFolder, receive, send
 from funcgrad.auditing.isolation import linux, view
 from funcgrad.auditing.isolation.changes import restore
 from funcgrad.auditing.isolation.private import Private, remove
@@ -36,7 +36,7 @@ class Order:
     words: Sequence[str]
     environment: dict[str, str]
     private: Private
-    start: Start
+    run: RunFolder
     audit: int
     """The id of the process whose end is the command's end."""
     outcome: Path
@@ -82,7 +82,7 @@ def _become(order: Order) -> NoReturn:
             words = [word.rpartition("=")[2] for word in order.words]
             paths = [value for value in order.environment.values() if value.startswith("/")]
             view.enter(order.private, [*words, *paths, *order.private.caches])
-            restore(order.start, remove, str)
+            restore(order.run, remove, str)
         elif order.private.tier == "landlock":
             linux.refuse_writes(order.private.allowed)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.

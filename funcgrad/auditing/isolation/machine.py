@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from funcgrad.auditing.folder import Start, process_name, receive, send
+from funcgrad.auditing.folder import RunFolder, process_name, receive, send
 from funcgrad.auditing.isolation import changes, linux
 from funcgrad.auditing.isolation.caches import inductors_name, library_caches, link_entries
 from funcgrad.auditing.isolation.keeper import Order, command_for, start_sweeper
@@ -40,20 +40,20 @@ class Machine:
     avoids_view: bool = False
 
     @staticmethod
-    def of(start: Start) -> Machine:
-        return _machines[start.path.parent]
+    def of(run: RunFolder) -> Machine:
+        return _machines[run.path.parent]
 
-    def prepare(self, start: Start, tier: Tier, writable: Sequence[str]) -> Private:
-        """Give the start the same files as each start before it."""
+    def prepare(self, run: RunFolder, tier: Tier, writable: Sequence[str]) -> Private:
+        """Give the run the same files as each run before it."""
         caches = tuple(library_caches().values())
-        allowed = (str(start.path.parent), *writable)
+        allowed = (str(run.path.parent), *writable)
         private = Private(tier, self.folder, f"{self.temporary}/t", allowed, caches)
         changes.reset(private)
         if tier != "view":
             link_entries(tempfile.gettempdir(), private.temporary, deep=False)
             union = Union(private)
-            changes.restore(start, union.remove, union.new_place)
-        send(start.file("private", process_name()), private)
+            changes.restore(run, union.remove, union.new_place)
+        send(run.file("private", process_name()), private)
         return private
 
     def environment(self, private: Private) -> dict[str, str]:
@@ -122,13 +122,11 @@ def tier_without_view() -> Tier:
 def _has_view(here: str, temporary: str) -> bool:
     """Only a trial can tell: it depends on the kernel, its settings and both folders."""
     with tempfile.TemporaryDirectory(prefix="funcgrad-audit-") as name:
-        start = Start(Path(name).resolve())
-        private = Private("view", f"{start.path}/private", f"{start.path}/t", (f"{start.path}/t",))
+        run = RunFolder(Path(name).resolve())
+        private = Private("view", f"{run.path}/private", f"{run.path}/t", (f"{run.path}/t",))
         changes.reset(private)
         outcome = Path(private.temporary, "outcome")
-        order = Order(
-            [sys.executable, "-V"], dict(os.environ), private, start, os.getpid(), outcome
-        )
+        order = Order([sys.executable, "-V"], dict(os.environ), private, run, os.getpid(), outcome)
         with open(os.devnull, "wb") as output:
             Machine(private.folder, private.temporary, None).launch(order, output).wait()
         works = outcome.exists() and receive(outcome) == 0
@@ -143,7 +141,7 @@ def refusal(output: str) -> str | None:
     return next(filter(_REFUSAL.search, fatal), None)
 
 
-def way_out(start: Start, output: str) -> str:
+def way_out(run: RunFolder, output: str) -> str:
     """What to add to a script's failure if isolation may have caused it."""
     refused = refusal(output)
     if refused is not None:
@@ -152,8 +150,8 @@ def way_out(start: Start, output: str) -> str:
         what = f"It seems that the script was refused a write to {path or 'one of your files'}."
     else:
         missing = " ".join(line for line in output.splitlines() if "No such file" in line)
-        unseen = [file.path for file in changes.written(start) if file.path.name in missing]
-        if not unseen or Private.of(start).tier == "view":
+        unseen = [file.path for file in changes.written(run) if file.path.name in missing]
+        if not unseen or Private.of(run).tier == "view":
             return ""
         path = str(unseen[0])
         what = f"The script's {path} was kept private, where only Python finds it."

@@ -1,4 +1,4 @@
-"""Where the writes of a start go on one machine, as the launcher tells the script's processes."""
+"""Where the writes of a run go on one machine, as the launcher tells the script's processes."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from funcgrad.auditing.folder import Start, process_name, receive
+from funcgrad.auditing.folder import RunFolder, process_name, receive
 
 LAUNCHER = "FUNCGRAD_LAUNCHER"
-"""The environment variable that names the process which has launched this one's start."""
+"""The environment variable that names the process which has launched this one's run."""
 
 Tier = Literal["view", "landlock", "python"]
 """A private view of all files; Python's writes diverted and the rest refused; only diverted."""
@@ -22,7 +22,7 @@ Tier = Literal["view", "landlock", "python"]
 class Private:
     tier: Tier
     folder: str
-    """It serves one start after the other, and keeps only their caches."""
+    """It serves one run after the other, and keeps only their caches."""
     temporary: str
     """The script's TMPDIR where it has no view. The path is short, for it will hold sockets."""
     writable: tuple[str, ...] = ()
@@ -58,11 +58,11 @@ class Private:
         return self.folder, self.temporary, *self.writable
 
     @staticmethod
-    def of(start: Start) -> Private:
+    def of(run: RunFolder) -> Private:
         """For the launcher, and for any process of the script."""
-        own = start.file("private", process_name())
+        own = run.file("private", process_name())
         private: Private = receive(
-            own if own.exists() else start.file("private", os.environ[LAUNCHER])
+            own if own.exists() else run.file("private", os.environ[LAUNCHER])
         )
         return private
 

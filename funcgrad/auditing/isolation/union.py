@@ -1,7 +1,7 @@
-"""The real files with a start's private changes on top, for systems that give no view.
+"""The real files with a run's private changes on top, for systems that give no view.
 
 A "path" is what the script knows, absolute and with its links resolved. A "place" is where the
-bytes are. All state is on disk, so that the start's processes agree. Outside of the writable paths,
+bytes are. All state is on disk, so that the run's processes agree. Outside of the writable paths,
 no method may change a real file, or hand one out to be changed.
 """
 

@@ -1,4 +1,4 @@
-"""One start of a callable, in the caller's own process."""
+"""One run of a callable, in the caller's own process."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.optim import Optimizer
 
-from funcgrad.auditing.folder import Start, process_name, receive
+from funcgrad.auditing.folder import RunFolder, process_name, receive
 from funcgrad.auditing.inside.probe import Probe, wait_for_the_end
 from funcgrad.auditing.isolation.caches import library_caches
 from funcgrad.auditing.isolation.caller import Threads, isolated
@@ -52,7 +52,7 @@ class Call:
         name = getattr(getattr(self.train, "func", self.train), "__name__", "<")
         return "the callable" if name.startswith("<") else f"{name}()"
 
-    def run(self, start: Start, step: int, timeout: float | None) -> None:
+    def run(self, run: RunFolder, step: int, timeout: float | None) -> None:
         output, error, overdue = io.StringIO(), None, threading.Event()
         found = reach(nn.Module(), self.train)
         load_compiler()
@@ -61,15 +61,15 @@ class Call:
         gc.freeze()  # Collections then only look at what the callable has made.
         try:
             with (
-                leased(start),
+                leased(run),
                 preserved(found),
                 stand_ins(found),
                 _hidden(output, threads),
-                self._isolated(start, found, threads),
+                self._isolated(run, found, threads),
                 older.kept(),
                 leaving_no_mode(),
-                _probed(start, found) as probe,
-                _interrupted_when_over(start, timeout, overdue),
+                _probed(run, found) as probe,
+                _interrupted_when_over(run, timeout, overdue),
             ):
                 try:
                     self.train()
@@ -83,47 +83,47 @@ class Call:
             error = raised
         finally:
             with uninterrupted():
-                end_processes(start)
+                end_processes(run)
                 gc.collect()  # A DataLoader's workers end with its iterator.
                 gc.unfreeze()
-        if has_all_ranks(start):
+        if has_all_ranks(run):
             return
-        if start.files("failed"):
-            what = receive(start.files("failed")[0])
+        if run.files("failed"):
+            what = receive(run.files("failed")[0])
         elif overdue.is_set():
             what = late(step, timeout)
         elif error is not None:
             what = f"raised {error!r}"
         else:
-            start.file("torch", "caller").touch()
-            what = no_step(start, step)
-        advice = way_out(start, str(error))
+            run.file("torch", "caller").touch()
+            what = no_step(run, step)
+        advice = way_out(run, str(error))
         raise failure(str(self), what, output.getvalue(), advice) from error
 
     @contextmanager
-    def _isolated(self, start: Start, found: Reach, threads: Threads) -> Iterator[None]:
+    def _isolated(self, run: RunFolder, found: Reach, threads: Threads) -> Iterator[None]:
         # The libraries of this process remember what they have put in their caches.
         writable = [*map(str, self.writable), *library_caches().values()]
-        private = Machine.of(start).prepare(start, tier_without_view(), writable)
+        private = Machine.of(run).prepare(run, tier_without_view(), writable)
         link_inductor(private, library_caches().get("TORCHINDUCTOR_CACHE_DIR"))
         if any(isinstance(helper, Optimizer) for helper in found.helpers):
             note_training(private)
-        variables = environment(start) | {LAUNCHER: process_name(), "TMPDIR": private.temporary}
+        variables = environment(run) | {LAUNCHER: process_name(), "TMPDIR": private.temporary}
         with isolated(private, variables, threads), noting_training(private):
             yield
 
 
 @contextmanager
-def _probed(start: Start, found: Reach) -> Iterator[Probe]:
+def _probed(run: RunFolder, found: Reach) -> Iterator[Probe]:
     caller, trainer = os.getpid(), threading.current_thread()
 
     def stop() -> NoReturn:
         if os.getpid() == caller:
             raise _Stop if threading.current_thread() is trainer else SystemExit
-        sign_in(start)  # A rank that the callable has forked.
+        sign_in(run)  # A rank that the callable has forked.
         wait_for_the_end()
 
-    probe = Probe(start, stop)
+    probe = Probe(run, stop)
     try:
         probe.attach()
         for module in found.modules:
@@ -139,15 +139,15 @@ def _probed(start: Start, found: Reach) -> Iterator[Probe]:
 
 @contextmanager
 def _interrupted_when_over(
-    start: Start, timeout: float | None, overdue: threading.Event
+    run: RunFolder, timeout: float | None, overdue: threading.Event
 ) -> Iterator[None]:
     """A callable that has spawned ranks waits for them, and one that hangs needs a signal too."""
     returned, main = threading.Event(), threading.current_thread()
 
     def watch() -> None:
-        if not wait(start, returned.is_set, timeout):
+        if not wait(run, returned.is_set, timeout):
             overdue.set()
-        elif returned.wait(1.0) or not start.files("process"):
+        elif returned.wait(1.0) or not run.files("process"):
             return
         if main is threading.main_thread() and main.ident is not None:
             signal.pthread_kill(main.ident, signal.SIGUSR1)

@@ -1,4 +1,4 @@
-"""One start of a command."""
+"""One run of a command."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from funcgrad.auditing.error import ScriptError
-from funcgrad.auditing.folder import Start, process_name, receive
+from funcgrad.auditing.folder import RunFolder, process_name, receive
 from funcgrad.auditing.isolation import machine as isolation
 from funcgrad.auditing.isolation.keeper import Order
 from funcgrad.auditing.isolation.machine import Machine
@@ -39,48 +39,48 @@ class Command:
     def __str__(self) -> str:
         return f"`{shlex.join(self.words)}`"
 
-    def run(self, start: Start, step: int, timeout: float | None) -> None:
+    def run(self, run: RunFolder, step: int, timeout: float | None) -> None:
         """Returns once every rank has written its step, and all processes are gone."""
-        given = set(start.path.iterdir())
+        given = set(run.path.iterdir())
         try:
-            self.run_once(start, step, timeout)
+            self.run_once(run, step, timeout)
         except ScriptError:
             # An ordinary user's view cannot change a file of another group, nor remove a mount.
-            is_views = Private.of(start).tier == "view" and isolation.refusal(_output(start))
+            is_views = Private.of(run).tier == "view" and isolation.refusal(_output(run))
             if not (is_views and isolation.tier_without_view() == "landlock"):
                 raise
-            Machine.of(start).avoids_view = True
-            for path in set(start.path.iterdir()) - given:
+            Machine.of(run).avoids_view = True
+            for path in set(run.path.iterdir()) - given:
                 remove(str(path))
-            self.run_once(start, step, timeout)
+            self.run_once(run, step, timeout)
 
-    def run_once(self, start: Start, step: int, timeout: float | None) -> None:
-        with leased(start), self.started(start) as status:
-            in_time = wait(start, lambda: status() is not None, timeout)
+    def run_once(self, run: RunFolder, step: int, timeout: float | None) -> None:
+        with leased(run), self.started(run) as status:
+            in_time = wait(run, lambda: status() is not None, timeout)
             code = status()
-        if has_all_ranks(start):
+        if has_all_ranks(run):
             return
-        if start.files("failed"):
-            what = receive(start.files("failed")[0])
+        if run.files("failed"):
+            what = receive(run.files("failed")[0])
         elif not in_time:
             what = late(step, timeout)
         elif code:
             what = ending(code)
         else:
-            what = no_step(start, step)
-        output = _output(start)
-        raise failure(str(self), what, output, isolation.way_out(start, output))
+            what = no_step(run, step)
+        output = _output(run)
+        raise failure(str(self), what, output, isolation.way_out(run, output))
 
     @contextmanager
-    def started(self, start: Start) -> Iterator[Callable[[], int | None]]:
+    def started(self, run: RunFolder) -> Iterator[Callable[[], int | None]]:
         """Yields a function that gives the command's exit status, or None while it runs."""
-        machine = Machine.of(start)
+        machine = Machine.of(run)
         tier = isolation.tier_without_view() if machine.avoids_view else isolation.best_tier()
-        private = machine.prepare(start, tier, list(map(str, self.writable)))
-        variables = os.environ | environment(start) | machine.environment(private)
-        outcome = start.file("outcome", process_name())
-        order = Order(self.words, variables, private, start, os.getpid(), outcome)
-        with start.file("output", process_name()).open("wb") as output:
+        private = machine.prepare(run, tier, list(map(str, self.writable)))
+        variables = os.environ | environment(run) | machine.environment(private)
+        outcome = run.file("outcome", process_name())
+        order = Order(self.words, variables, private, run, os.getpid(), outcome)
+        with run.file("output", process_name()).open("wb") as output:
             keeper = machine.launch(order, output)
 
         def status() -> int | None:
@@ -97,7 +97,7 @@ class Command:
             with uninterrupted():
                 keeper.terminate()
                 keeper.wait()
-                end_processes(start)
+                end_processes(run)
 
 
 def ending(status: int) -> str:
@@ -106,9 +106,9 @@ def ending(status: int) -> str:
     return f"failed with exit status {status}"
 
 
-def _output(start: Start) -> str:
+def _output(run: RunFolder) -> str:
     parts = []
-    for path in start.files("output"):
+    for path in run.files("output"):
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - _TAIL, 0))
             parts.append(file.read().decode(errors="replace"))

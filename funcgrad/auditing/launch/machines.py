@@ -1,6 +1,6 @@
 """An audit that is started on several machines, which share a folder.
 
-The first to claim the folder leads: it plans each start and judges. The others start their own
+The first to claim the folder leads: it plans each run and judges. The others start their own
 command whenever it does, and show its report.
 """
 
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from funcgrad.auditing.error import ScriptError
-from funcgrad.auditing.folder import Start, process_name, receive, send
+from funcgrad.auditing.folder import RunFolder, process_name, receive, send
 from funcgrad.auditing.isolation.machine import private_folders
 from funcgrad.auditing.launch.command import Command, ending
 from funcgrad.auditing.launch.waiting import has_all_ranks
@@ -61,12 +61,12 @@ class Leading:
     def cautions(self) -> Sequence[str]:
         return self.command.cautions
 
-    def run(self, start: Start, step: int, timeout: float | None) -> None:
-        send(start.file("command", "index"), self.index)
+    def run(self, run: RunFolder, step: int, timeout: float | None) -> None:
+        send(run.file("command", "index"), self.index)
         try:
-            self.command.run_once(start, step, timeout)
+            self.command.run_once(run, step, timeout)
         finally:
-            _wait_until_gone(start.path, "busy.*")  # Their ranks must free the port first.
+            _wait_until_gone(run.path, "busy.*")  # Their ranks must free the port first.
 
 
 @contextmanager
@@ -110,24 +110,24 @@ def _follow(folder: Path, commands: Sequence[Command]) -> T:  # type: ignore[typ
     ticks = _while_it_lives(folder)
     with _present(folder / f"follower.{process_name()}"):
         for number in count(1):
-            start = Start(folder / f"start-{number}")
-            while not (start.lease.exists() or (folder / "outcome").exists()):
+            run = RunFolder(folder / f"run-{number}")
+            while not (run.lease.exists() or (folder / "outcome").exists()):
                 next(ticks)
-            if not start.lease.exists():
+            if not run.lease.exists():
                 break
-            _join(start, commands[receive(start.file("command", "index"))], ticks)
+            _join(run, commands[receive(run.file("command", "index"))], ticks)
         outcome: T = receive(folder / "outcome")
     if isinstance(outcome, ScriptError):
         raise outcome
     return outcome
 
 
-def _join(start: Start, command: Command, ticks: Iterator[None]) -> None:
-    with _present(start.file("busy", process_name())), command.started(start) as status:
-        while start.lease.exists():
-            if status() is not None and start.lease.exists() and not has_all_ranks(start):
+def _join(run: RunFolder, command: Command, ticks: Iterator[None]) -> None:
+    with _present(run.file("busy", process_name())), command.started(run) as status:
+        while run.lease.exists():
+            if status() is not None and run.lease.exists() and not has_all_ranks(run):
                 what = ending(code) if (code := status()) else "ended early"
-                send(start.file("failed", process_name()), f"{what} on {process_name()}")
+                send(run.file("failed", process_name()), f"{what} on {process_name()}")
             next(ticks)
 
 

@@ -1,4 +1,4 @@
-"""When a start is over, and what to say if it gave no step."""
+"""When a run is over, and what to say if it gave no step."""
 
 from __future__ import annotations
 
@@ -6,47 +6,47 @@ import time
 from collections.abc import Callable
 
 from funcgrad.auditing.error import ScriptError
-from funcgrad.auditing.folder import Start, receive
+from funcgrad.auditing.folder import RunFolder, receive
 from funcgrad.auditing.processes import POLL
 
 _LINES = 25
 
 
-def wait(start: Start, has_ended: Callable[[], bool], timeout: float | None) -> bool:
-    """Until the start is over. False if the time ran out first."""
+def wait(run: RunFolder, has_ended: Callable[[], bool], timeout: float | None) -> bool:
+    """Until the run is over. False if the time ran out first."""
     began = time.monotonic()
-    while not (is_over(start) or has_ended()):
+    while not (is_over(run) or has_ended()):
         if timeout is not None and time.monotonic() - began > timeout:
             return False
         time.sleep(POLL)
     return True
 
 
-def has_all_ranks(start: Start, kind: str = "step") -> bool:
+def has_all_ranks(run: RunFolder, kind: str = "step") -> bool:
     """Each rank writes its files under the name `rank-of-ranks`."""
-    names = [path.suffix for path in start.files(kind)]
+    names = [path.suffix for path in run.files(kind)]
     return bool(names) and len(names) >= int(names[0].rpartition("-")[2])
 
 
-def is_over(start: Start) -> bool:
-    if start.files("failed"):
+def is_over(run: RunFolder) -> bool:
+    if run.files("failed"):
         return True
     # A rank that was stopped short may leave the others waiting for it.
-    return has_all_ranks(start) and (has_all_ranks(start, "after") or bool(start.files("short")))
+    return has_all_ranks(run) and (has_all_ranks(run, "after") or bool(run.files("short")))
 
 
 def late(step: int, timeout: float | None) -> str:
     return f"did not reach the end of optimizer step {step} within the timeout of {timeout:g} s"
 
 
-def no_step(start: Start, step: int) -> str:
+def no_step(run: RunFolder, step: int) -> str:
     """Why a script that ended by itself, and well, gave no step."""
-    reasons = [receive(path) for path in start.files("ended")]
+    reasons = [receive(path) for path in run.files("ended")]
     if reasons:
         return str(max(reasons)[1])
-    if start.files("torch"):
+    if run.files("torch"):
         return f"ended without reaching optimizer step {step}"
-    if start.files("process"):
+    if run.files("process"):
         return "ended without importing torch"
     return (
         "started no Python that the audit could reach. Python's options -I, -E and -S keep it "

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import funcgrad
-from funcgrad.auditing.folder import VARIABLE, Start
+from funcgrad.auditing.folder import VARIABLE, RunFolder
 from funcgrad.auditing.isolation.machine import private_folders
 
 PACKAGE = Path(funcgrad.__file__).parent
@@ -50,11 +50,11 @@ def writable_paths(writable: Any) -> list[Path]:
     return [Path(path).resolve() for path in given]
 
 
-def environment(start: Start) -> dict[str, str]:
-    """The variables that make each Python process join a start."""
-    path = [str(start.path.parent / "boot"), os.environ.get("PYTHONPATH", "")]
+def environment(run: RunFolder) -> dict[str, str]:
+    """The variables that make each Python process join a run."""
+    path = [str(run.path.parent / "boot"), os.environ.get("PYTHONPATH", "")]
     return {
-        VARIABLE: str(start.path),
+        VARIABLE: str(run.path),
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "PYTHONUNBUFFERED": "1",
         # The order of a set of strings often decides a vocabulary.
