@@ -131,7 +131,7 @@ def _named_checkpoints(train: Launcher, resume: Launcher) -> tuple[str, ...]:
     return named_checkpoints(resume.words, train.words if isinstance(train, Command) else ())
 
 
-def _checked_steps(step: Any, through: Any, timeout: Any) -> int:
+def _checked_steps(step: object, through: object, timeout: object) -> int:
     if type(step) is not int or step < 1:
         raise ValueError(f"step is {step!r}, but it must be a whole number. The first step is 1.")
     if through is not None and (type(through) is not int or through < step):

@@ -120,7 +120,7 @@ def _with_moved_weights(
     source: RouteSource,
     fn: Function,
     reference: Function | None,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
 ) -> Report:
     """A formula that forgets a weight is right while that weight is all ones."""
     model = cast(Inputs, source.model)

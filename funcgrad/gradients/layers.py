@@ -144,7 +144,9 @@ class LayerCall(NamedTuple):
     bias: Tensor | None
 
 
-def layer_call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LayerCall | None:
+def layer_call(
+    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> LayerCall | None:
     """The layer that this call of a function in `LAYERS` is, or None for a form without a rule."""
     if "out" in kwargs:
         return None
@@ -162,25 +164,27 @@ def _product(x: Any, weight: Any, bias: Any, transposed: bool) -> LayerCall | No
     return LayerCall(Linear(transposed), x, weight, bias)
 
 
-def _linear(_: Any, input: Any, weight: Any, bias: Any = None) -> LayerCall | None:
+def _linear(
+    _: object, input: object, weight: Tensor | None, bias: Tensor | None = None
+) -> LayerCall | None:
     return _product(input, weight, bias, transposed=False)
 
 
-def _addmm(_: Any, *operands: Any, **scales: Any) -> LayerCall | None:
+def _addmm(_: object, *operands: object, **scales: object) -> LayerCall | None:
     if scales or len(operands) != 3:
         return None
     bias, x, weight = operands
     return _product(x, weight, bias, transposed=True)
 
 
-def _matmul(_: Any, *operands: Any, **named: Any) -> LayerCall | None:
+def _matmul(_: object, *operands: Any, **named: object) -> LayerCall | None:
     if named or len(operands) != 2:
         return None
     return _product(operands[0], operands[1], None, transposed=True)
 
 
 def _conv(
-    func: Any,
+    func: Callable[..., Any],
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -196,7 +200,7 @@ def _conv(
 
 
 def _convolution_kind(
-    weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int
+    weight: Tensor, stride: object, padding: object, dilation: object, groups: int
 ) -> Convolution:
     kernel = tuple(weight.shape[2:])
     stride, dilation = _each(stride, len(kernel)), _each(dilation, len(kernel))
@@ -208,13 +212,13 @@ def _convolution_kind(
     return Convolution(kernel, stride, sides, dilation, groups)
 
 
-def _each(value: Any, dims: int) -> tuple[int, ...]:
+def _each(value: object, dims: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     return tuple(map(int, values * dims if len(values) == 1 else values))
 
 
 def _embedding(
-    _: Any, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+    _: object, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: object
 ) -> LayerCall | None:
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         return None
@@ -224,7 +228,7 @@ def _embedding(
 
 
 def _layer_norm(
-    func: Any,
+    func: Callable[..., object],
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -238,7 +242,12 @@ def _layer_norm(
 
 
 def _group_norm(
-    _: Any, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    _: object,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> LayerCall | None:
     return LayerCall(GroupNorm(num_groups, eps), input, weight, bias) if input.ndim > 1 else None
 

@@ -24,7 +24,7 @@ def _hand_over(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     return original(*args, **kwargs)
 
 
-def _note_error(original: Callable[..., Any], arguments: Any) -> None:
+def _note_error(original: Callable[..., object], arguments: Any) -> None:
     """A worker that was started earlier may die, and only leave its result out of a sum."""
     global _escapes
     if _ESCAPED in str(arguments.exc_value):

@@ -154,8 +154,11 @@ def require_samples(batch: Any) -> None:
 
 
 def map_columns(
-    fn: Callable[[Any], Any], batch: Any, size: int, shared: Callable[[Tensor], Any] | None = None
-) -> Any:
+    fn: Callable[[Any], Any],
+    batch: object,
+    size: int,
+    shared: Callable[[Tensor], Any] | None = None,
+) -> object:
     """Apply `fn` to each leaf that has one entry for each of `size` samples.
 
     `shared` is applied to the tensors that have none.

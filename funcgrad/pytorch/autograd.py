@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
 from funcgrad.pytorch.registry import TorchAttribute, TorchName
+
+Root = Tensor | GradientEdge
+"""Where a backward pass begins."""
 
 _PASSES, _NODES = "following backward passes", "finding where an autograd node was made"
 _HOOKS = "the hooks on parameters"
@@ -69,7 +72,7 @@ def supports_vmap(function: Any) -> bool:
     return bool(has_rule) and function.setup_context is not base.setup_context
 
 
-def is_hook_function(function: Any) -> bool:
+def is_hook_function(function: Callable[..., object]) -> bool:
     """Whether this `autograd.Function` is how a module's full backward hooks are attached."""
     return function is _HOOK_FUNCTION.cached
 
@@ -94,7 +97,7 @@ def running_node() -> Node | None:
     return node
 
 
-def custom_function(node: Any) -> type[torch.autograd.Function] | None:
+def custom_function(node: object) -> type[torch.autograd.Function] | None:
     """The `autograd.Function` that made `node`, or None for one of PyTorch's own ops."""
     function = _FUNCTION.get(node)
     # `stands_for` is set by `apply_at_this_level`.
@@ -102,7 +105,7 @@ def custom_function(node: Any) -> type[torch.autograd.Function] | None:
     return own
 
 
-def output_shapes(node: Any) -> list[tuple[int, ...]]:
+def output_shapes(node: object) -> list[tuple[int, ...]]:
     """The shapes of the forward outputs of `node`."""
     return [tuple(metadata.shape) for metadata in _OUTPUTS.of(node)]
 

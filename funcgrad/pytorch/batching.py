@@ -90,11 +90,11 @@ def outlived_its_transform(tensor: Tensor) -> bool:
     return answer
 
 
-def scripted_calls(around: Callable[..., Any]) -> AbstractContextManager[None]:
+def scripted_calls(around: Callable[..., object]) -> AbstractContextManager[None]:
     """Run each TorchScript function through `around(original, function, *args)`."""
     return _SCRIPTED_CALL.wrapped(around) if _SCRIPTED_CALL.exists else nullcontext()
 
 
-def reentrant_checkpoints(replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+def reentrant_checkpoints(replacement: Callable[..., object]) -> AbstractContextManager[None]:
     """Call `replacement(function, preserve_rng_state, *args)` in place of each."""
     return _CHECKPOINT.patched(staticmethod(replacement))

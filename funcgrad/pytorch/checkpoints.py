@@ -48,7 +48,7 @@ def redirect_checkpoints(handler: Callable[..., Any]) -> Callable[[], None]:
 def without_checkpoints() -> Iterator[None]:
     """Nothing is recomputed, and new hooks on saved tensors have no effect."""
 
-    def call(function: Callable[..., Any], _: bool, *args: Any) -> Any:
+    def call(function: Callable[..., object], _: bool, *args: object) -> Any:
         return function(*args)
 
     with (

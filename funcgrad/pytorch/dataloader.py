@@ -45,13 +45,13 @@ def loaders_intercepted(
         )
         _COLLATE.set(iterator, collator(iterator._intercepted))
 
-    def advancing(advance: Callable[[Any], Any], iterator: Any) -> Any:
+    def advancing(advance: Callable[[Any], Any], iterator: object) -> object:
         if not hasattr(iterator, "_intercepted"):
             return advance(iterator)
         begins = not _YIELDED.of(iterator)
         return deliver(iterator._intercepted, begins, partial(advance, iterator))
 
-    def indexing(next_index: Callable[[Any], Any], iterator: Any) -> Any:
+    def indexing(next_index: Callable[[Any], Any], iterator: object) -> object:
         indices = next_index(iterator)
         if hasattr(iterator, "_intercepted"):
             iterator._intercepted.indices.append(indices)
@@ -61,7 +61,7 @@ def loaders_intercepted(
         yield
 
 
-def _shuffles(loader: Any) -> bool:
+def _shuffles(loader: object) -> bool:
     """fastai hands the iterators an object of its own, which has no samplers."""
     batches = getattr(loader, "batch_sampler", None)
     samplers = getattr(loader, "sampler", None), getattr(batches, "sampler", None)

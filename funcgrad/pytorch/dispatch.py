@@ -82,7 +82,7 @@ class NotRepeatable(RuntimeError):
     """The user's code cannot be run a second time, on copies. That is no bug of anyone's."""
 
 
-def refuse_collectives(op: Op, proceed: Proceed) -> Any:
+def refuse_collectives(op: Op, proceed: Proceed) -> object:
     """A hook for code that one rank runs alone, where a collective would wait for ever."""
     if "c10d" in op.func.namespace:
         raise NotRepeatable("it communicates, and the other ranks are not running it")

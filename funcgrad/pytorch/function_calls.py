@@ -46,7 +46,7 @@ def function_calls(around: Around) -> Iterator[None]:
             waiting.add(function)
         forward, thread, patch = function.forward, threading.get_ident(), ExitStack()
 
-        def once(*args: Any, **kwargs: Any) -> Any:
+        def once(*args: object, **kwargs: object) -> Any:
             if threading.get_ident() != thread:
                 return forward(*args, **kwargs)
             patch.close()

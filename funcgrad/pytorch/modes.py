@@ -136,7 +136,7 @@ def innermost_function_mode_off() -> Iterator[None]:
         push(mode)
 
 
-def drop_dispatch_mode(mode: TorchDispatchMode, *_: Any) -> None:
+def drop_dispatch_mode(mode: TorchDispatchMode, *_: object) -> None:
     """Switch `mode` off, if it is the innermost, until the running autograd node has ended."""
     depth = _DISPATCH_DEPTH.cached()
     if depth and _DISPATCH_AT.cached(depth - 1) is mode:
@@ -158,7 +158,7 @@ def is_faking() -> bool:
     return _MODE_WITH_KEY.cached(_FAKE.cached) is not None
 
 
-def see_through(function: Any) -> Callable[..., Any]:
+def see_through(function: Any) -> Callable[..., object]:
     """One of PyTorch's Python functions, changed to run its body with a `TorchFunctionMode` on."""
     checks = dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
     scope = function.__globals__ | checks

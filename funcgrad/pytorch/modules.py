@@ -52,14 +52,14 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     return [*_PRE_HOOKS.of(module).values(), *_HOOKS.of(module).values()]
 
 
-def parametrization_cache() -> dict[Any, Any]:
+def parametrization_cache() -> dict[object, object]:
     """The weights that `parametrize.cached()` has computed so far."""
     cached: dict[Any, Any] = _PARAMETRIZED.value
     return cached
 
 
 @contextmanager
-def recurrent_calls(around: Callable[..., Any]) -> Iterator[None]:
+def recurrent_calls(around: Callable[..., object]) -> Iterator[None]:
     """Run the functions behind `nn.LSTM`, `nn.GRU` and `nn.RNN` through `around(original, ...)`."""
     with ExitStack() as stack:
         for function in _RECURRENT:

@@ -89,7 +89,7 @@ def _first_kernel(op: Any, *keys: str) -> Callable[..., Any] | None:
     return None
 
 
-def _higher_order(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _higher_order(op: Any, /, *args: object, **kwargs: object) -> object:
     """Such as `cond` or flex attention. Their plain kernels assert that no mode is watching."""
     kernel = op.py_kernels.get(_KEY.value.CompositeExplicitAutograd)
     if kernel is None:

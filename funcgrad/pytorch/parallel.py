@@ -48,7 +48,7 @@ _UNSYNCED = (
 )
 
 
-def communication_hooks(module: nn.Module) -> list[tuple[Any, Any]]:
+def communication_hooks(module: nn.Module) -> list[tuple[object, object]]:
     """The hooks that a DistributedDataParallel has, each with its state."""
     return list(vars(module).get(_HOOKS.name, ()))
 

@@ -69,19 +69,19 @@ class TorchName:
         """Raise `TorchVersionError` now, before anything is half done."""
         self._required()
 
-    def patched(self, value: Any) -> AbstractContextManager[None]:
+    def patched(self, value: object) -> AbstractContextManager[None]:
         return patched(*self._required(), value)
 
-    def wrapped(self, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    def wrapped(self, around: Callable[..., object]) -> AbstractContextManager[None]:
         return wrapped(*self._required(), around)
 
-    def _required(self) -> tuple[Any, str]:
+    def _required(self) -> tuple[object, str]:
         home = self._find()
         if home is None:
             raise _missing(self.paths[0], self.needed_for)
         return home
 
-    def _find(self) -> tuple[Any, str] | None:
+    def _find(self) -> tuple[object, str] | None:
         if self._home is not None and hasattr(*self._home):
             return self._home
         for path in self.paths:
@@ -110,11 +110,11 @@ class TorchAttribute:
         except AttributeError:
             raise _missing(self.path, self.needed_for) from None
 
-    def get(self, instance: object, default: Any = None) -> Any:
+    def get(self, instance: object, default: object = None) -> Any:
         """For an attribute that only some instances have."""
         return getattr(instance, self.name, default)
 
-    def set(self, instance: object, value: Any) -> None:
+    def set(self, instance: object, value: object) -> None:
         self.of(instance)  # A write to a name that PyTorch has dropped would do nothing, silently.
         setattr(instance, self.name, value)
 
@@ -147,7 +147,7 @@ _lock = threading.RLock()
 
 
 @contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute of a class, a Python module or an object for the length of a block.
 
     Blocks may end in any order and on any thread. After the last, the attribute is as it was.
@@ -160,7 +160,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+def wrapped(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Patch a function with one that calls `around(original, *args, **kwargs)`.
 
     Whoever still holds the wrapper after the block gets the original's behaviour. So a patch that
@@ -182,19 +182,19 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         _undo(owner, name, patch, keep_foreign=True)
 
 
-def _wrapper(owner: Any, name: str, call: Callable[[Any, Any, Any], Any]) -> Any:
+def _wrapper(owner: object, name: str, call: Callable[[Any, Any, Any], Any]) -> object:
     """A function that binds as the one it replaces does."""
     original = getattr(owner, name)
     held = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
 
     @wraps(original)
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> Any:
         return call(original, args, kwargs)
 
     if isinstance(held, classmethod):
 
         @wraps(held.__func__)
-        def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        def method(cls: type, /, *args: object, **kwargs: object) -> object:
             return call(held.__get__(None, cls), args, kwargs)
 
         return classmethod(method)
@@ -202,14 +202,14 @@ def _wrapper(owner: Any, name: str, call: Callable[[Any, Any, Any], Any]) -> Any
     return staticmethod(function) if is_static else function
 
 
-def _held(owner: Any, name: str) -> Any:
+def _held(owner: object, name: str) -> object:
     """Properties and slots keep their values outside the owner's dict."""
     if inspect.isdatadescriptor(inspect.getattr_static(type(owner), name, None)):
         return getattr(owner, name, _ABSENT)
     return vars(owner).get(name, _ABSENT)
 
 
-def _apply(owner: Any, name: str, value: Any) -> _Patch:
+def _apply(owner: object, name: str, value: object) -> _Patch:
     with _lock:
         patch = _Patch(value, _held(owner, name))
         setattr(owner, name, value)
@@ -217,7 +217,7 @@ def _apply(owner: Any, name: str, value: Any) -> _Patch:
     return patch
 
 
-def _undo(owner: Any, name: str, patch: _Patch, keep_foreign: bool) -> None:
+def _undo(owner: object, name: str, patch: _Patch, keep_foreign: bool) -> None:
     with _lock:
         stack = _patches[id(owner), name]
         index = stack.index(patch)

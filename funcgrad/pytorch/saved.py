@@ -46,7 +46,9 @@ class Unpacked:
         """By thread: the running node, and what it has got for each packed object."""
 
     def patched(self) -> AbstractContextManager[None]:
-        def made(original: Any, hooks: Any, /, pack_hook: Any, unpack_hook: Any) -> None:
+        def made(
+            original: Callable[..., object], hooks: object, /, pack_hook: object, unpack_hook: Any
+        ) -> None:
             # The compiler builds hooks that are modules into its graphs.
             if not (torch.compiler.is_compiling() or isinstance(unpack_hook, nn.Module)):
                 unpack_hook = partial(self._unpack, unpack_hook)

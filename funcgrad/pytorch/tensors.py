@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +43,7 @@ def alias(tensor: Tensor) -> Tensor:
     return out
 
 
-def takes_memory(result: Tensor, args: Sequence[Any]) -> bool:
+def takes_memory(result: Tensor, args: Sequence[object]) -> bool:
     """False if an op gave back its first argument, or a view of it."""
     first = args[0] if args else None
     if not isinstance(first, Tensor):
@@ -75,11 +74,11 @@ def storage_key(tensor: Tensor) -> int:
     return key
 
 
-def storage_resizes(around: Callable[..., Any]) -> AbstractContextManager[None]:
+def storage_resizes(around: Callable[..., object]) -> AbstractContextManager[None]:
     """Run each `resize_` of a storage through `around(original, storage, size)`."""
     return _RESIZE.wrapped(around) if _RESIZE.exists else nullcontext()
 
 
-def pass_for(tensor: Any, parameter: Tensor) -> None:
+def pass_for(tensor: Tensor, parameter: Tensor) -> None:
     """Make `tensor` an instance of `nn.Parameter`, with the attributes of `parameter`."""
     vars(tensor).update(vars(parameter), _is_param=True)

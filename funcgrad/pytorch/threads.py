@@ -54,7 +54,14 @@ def following_threads(*modes: AnyMode, in_turn: bool = False) -> Iterator[None]:
             work.await_turn()
         return None
 
-    def submit(original: Callable[..., Any], pool: Any, job: Any, /, *a: Any, **k: Any) -> Any:
+    def submit(
+        original: Callable[..., object],
+        pool: ThreadPoolExecutor,
+        job: Callable[..., object],
+        /,
+        *a: object,
+        **k: object,
+    ) -> object:
         followed = _to_follow(modes)
         if not followed:
             return original(pool, job, *a, **k)
@@ -88,7 +95,7 @@ def _is_pools_own() -> bool:
 class _Work:
     """A callable that runs under `modes`, with the context variables of its maker."""
 
-    def __init__(self, job: Callable[[], Any], modes: Sequence[AnyMode]) -> None:
+    def __init__(self, job: Callable[[], object], modes: Sequence[AnyMode]) -> None:
         self._job: Callable[[], Any] | None = job
         self._modes, self._context = modes, copy_context()
         self._thread: int | None = None

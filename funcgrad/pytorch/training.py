@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.optim import Optimizer
 
 from funcgrad.pytorch.modes import dispatch_modes, set_dispatch_modes
 from funcgrad.pytorch.registry import TorchName
@@ -26,7 +27,7 @@ _ACTION = TorchName(f"{_FRAMES}._FrameAction", needed_for=_COMPILED)
 
 class _ModuleCall(TorchName):
     @contextmanager
-    def wrapped(self, around: Callable[..., Any]) -> Iterator[None]:
+    def wrapped(self, around: Callable[..., object]) -> Iterator[None]:
         """`torch.compile(model)` compiles `model.__call__`. Let it look through the wrapper."""
         with super().wrapped(around):
             if _SET_STRATEGY.exists and _STRATEGY.exists and _ACTION.exists:
@@ -63,12 +64,12 @@ def switch_mode(mode: object, on: bool) -> None:
         set_dispatch_modes([mode, *others] if on else others)
 
 
-def is_batched(grad: Any) -> bool:
+def is_batched(grad: object) -> bool:
     """Whether `is_grads_batched=True` has made it."""
     return isinstance(grad, Tensor) and _IS_BATCHED.exists and bool(_IS_BATCHED(grad))
 
 
-def saved_tensor(node: Any, name: str) -> Tensor | None:
+def saved_tensor(node: Node, name: str) -> Tensor | None:
     """What a node has saved, unless reading it would run a hook, as under a checkpoint."""
     raw = getattr(node, f"_raw_saved_{name}", None)
     if raw is None or getattr(raw, "unpack_hook", True) is not None:
@@ -80,7 +81,7 @@ def saved_tensor(node: Any, name: str) -> Tensor | None:
     return tensor
 
 
-def release_saved(node: Any) -> None:
+def release_saved(node: Node) -> None:
     """Let go of the tensors that a node has saved, as a pass without `retain_graph` does."""
     for name in _saved_names(node.__class__):
         with suppress(RuntimeError):  # It saved nothing there, or has hooks already.
@@ -98,7 +99,7 @@ def _refuse_second_pass(_: None) -> Tensor:
     raise RuntimeError("Trying to backward through the graph a second time.")
 
 
-def saved_number(node: Any, name: str) -> Any:
+def saved_number(node: Node, name: str) -> Any:
     """An argument of a node's forward op that is no tensor, or None if it has no such one."""
     if hasattr(node, f"_raw_saved_{name}"):
         return None
@@ -110,11 +111,11 @@ def is_python_node(node: Node) -> bool:
     return isinstance(node, _FUNCTION_NODE.value)
 
 
-def has_step_hooks(optimizer: Any) -> bool:
+def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
 
 
-def without_step_hooks(optimizer: Any) -> None:
+def without_step_hooks(optimizer: Optimizer) -> None:
     vars(optimizer).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
 
 

@@ -11,7 +11,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +81,7 @@ class ExactUpdate:
         if weight.numel() > _ENTRIES and shapes <= {weight.shape} and not grad.is_sparse:
             rows = max(2, _ENTRIES * len(weight) // weight.numel())
 
-        def widened(value: Any) -> Any:
+        def widened(value: object) -> object:
             if not isinstance(value, Tensor):
                 return copy.deepcopy(value)
             if value.numel() == 1 and value.shape != weight.shape:
@@ -151,7 +150,9 @@ def _wide(tensor: Tensor, rows: int | None) -> Tensor:
     return values.cpu().to(torch.float64 if values.is_floating_point() else values.dtype, copy=True)
 
 
-def _like_weight(state: Mapping[str, Any], weight: Tensor, rows: int | None) -> dict[str, Tensor]:
+def _like_weight(
+    state: Mapping[str, object], weight: Tensor, rows: int | None
+) -> dict[str, Tensor]:
     tensors = {key: local_tensor(t) for key, t in state.items() if isinstance(t, Tensor)}
     return {key: _wide(t, rows).double() for key, t in tensors.items() if t.shape == weight.shape}
 

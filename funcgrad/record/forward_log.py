@@ -73,7 +73,7 @@ class ForwardLog:
     def where_of(self, node: Node) -> Where:
         return self._lines.get(sequence_number(node)) or self.call_of(node).where
 
-    def see(self, op: Op, result: Any) -> None:
+    def see(self, op: Op, result: object) -> None:
         out = result[0] if isinstance(result, tuple) and result else result
         is_number = isinstance(out, Tensor) and not out.ndim
         if not (is_number or self._follows):
@@ -128,7 +128,7 @@ class ForwardLog:
         return self._lines.get(node, Where())
 
 
-def _storages(tensors: Iterable[Tensor]) -> list[Any]:
+def _storages(tensors: Iterable[Tensor]) -> list[object]:
     return [storage for storage in map(storage_of, tensors) if storage is not None]
 
 

@@ -149,7 +149,7 @@ class GradientFlow:
     def follows(self, op: Op) -> bool:
         return any(self._map.get(tensor) for tensor in op.tensors)
 
-    def see(self, op: Op, result: Any) -> None:
+    def see(self, op: Op, result: object) -> None:
         """Note what an op, for which `follows` held, has done."""
         self._where = here()
         try:
@@ -211,17 +211,17 @@ class GradientFlow:
             return [tensors]
         return list(zip(*(t.view(-1).tensor_split(cuts) for t in tensors), strict=True))
 
-    def _holds_passes(self, value: Any) -> bool:
+    def _holds_passes(self, value: object) -> bool:
         return isinstance(value, Tensor) and bool((self.contents(value) or ZEROS).shares)
 
     def _is_grad(self, tensor: Tensor) -> bool:
         storage = storage_of(tensor)
         return storage is None or storage in self.grads
 
-    def _is_norm(self, value: Any) -> bool:
+    def _is_norm(self, value: object) -> bool:
         return isinstance(value, Tensor) and NORM in self._map.get(value)
 
-    def _are_all_sums(self, values: Sequence[Any]) -> bool:
+    def _are_all_sums(self, values: Sequence[object]) -> bool:
         """Memory that was never followed counts as zeros, as a fresh accumulator is."""
         return all(isinstance(value, Tensor) and not self._is_norm(value) for value in values)
 
@@ -276,7 +276,7 @@ class GradientFlow:
         else:
             self._compute("", (grad, other), out)
 
-    def _scale(self, grad: Tensor, out: Tensor, factor: float, given: Any) -> None:
+    def _scale(self, grad: Tensor, out: Tensor, factor: float, given: object) -> None:
         assert self._where is not None
         where, norms = self._where, self._norms
         clips = self._is_norm(given) or (norms.were_taken and _is_measured(factor))
@@ -310,7 +310,7 @@ class GradientFlow:
 
         self._map.change(out, scaled)
 
-    def _clamp(self, grad: Tensor, limits: Sequence[Any], out: Tensor) -> None:
+    def _clamp(self, grad: Tensor, limits: Sequence[object], out: Tensor) -> None:
         assert self._where is not None
         numbers = [abs(limit) for limit in limits if isinstance(limit, int | float)]
         contents = self.contents(grad) or ZEROS
@@ -326,7 +326,7 @@ class GradientFlow:
         )
         self._map.set(out, contents.written(number))
 
-    def _compute(self, name: str, args: Sequence[Any], out: Tensor) -> None:
+    def _compute(self, name: str, args: Sequence[object], out: Tensor) -> None:
         """Anything else gives a norm of gradients, or an edited gradient."""
         inputs = tensors_of(args)
         grads = [tensor for tensor in inputs if self._holds_passes(tensor)]
@@ -358,7 +358,7 @@ class GradientFlow:
         self._read = {own for own in self._read if own >= number}
         self._clips = {k: v for k, v in self._clips.items() if k > self._count - 64}
 
-    def _collective(self, op: Op, result: Any) -> None:
+    def _collective(self, op: Op, result: object) -> None:
         assert self._where is not None
         in_place = op.func.namespace == "c10d"
         has_two_sides = in_place and any(

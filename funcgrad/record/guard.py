@@ -7,7 +7,7 @@ recorder does nothing. An error of the user's own code always passes as it is.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Guard:
         return observe if self._on_failure is None else guarded
 
     def around(
-        self, observe: Callable[[Callable[..., T]], T], run: Callable[..., T], *args: Any
+        self, observe: Callable[[Callable[..., T]], T], run: Callable[..., T], *args: object
     ) -> T:
         """`observe(run)`. If that fails, the user's `run(*args)` still runs exactly once."""
         if self._on_failure is None:
@@ -48,7 +48,7 @@ class Guard:
         has_begun = False
         results: list[T] = []
 
-        def noted(*given: Any, **options: Any) -> T:
+        def noted(*given: object, **options: object) -> T:
             nonlocal has_begun
             has_begun = True
             results.append(run(*given, **options))

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.autograd import next_sequence_number, sequence_number
+from funcgrad.pytorch.autograd import Root, next_sequence_number, sequence_number
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.graph import nodes_under
 from funcgrad.pytorch.modes import unobserved
@@ -68,7 +68,7 @@ class _Passes:
         calls = [call for call in self.calls if call.is_differentiated] or self.calls
         return together(call.inputs for call in calls if call.module == calls[0].module)
 
-    def note_differentiated(self, roots: Sequence[Any]) -> None:
+    def note_differentiated(self, roots: Sequence[Root]) -> None:
         nodes = nodes_under(node for node, _ in edges_of(roots))
         firsts = [call.first_node for call in self.calls]
         numbers = (sequence_number(node) for node in nodes if not hasattr(node, "variable"))
@@ -110,7 +110,7 @@ class HistoryLog(Listener):
                 self._steps[-1] = replace(self._steps[-1], end=passes.start.entries())
         return tuple(self._steps)
 
-    def module_called(self, module: nn.Module, arguments: Any) -> None:
+    def module_called(self, module: nn.Module, arguments: object) -> None:
         if not torch.is_grad_enabled() or (self._passes and not self._is_script):
             return
         with self._measuring():
@@ -122,7 +122,7 @@ class HistoryLog(Listener):
                 if given:
                     passes.calls[-1].inputs.note(given[0])
 
-    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
+    def backward_begins(self, roots: Sequence[Root], accumulates: bool) -> None:
         with self._measuring():
             passes = self._passes or self._current()
             self._read_events()
@@ -264,7 +264,7 @@ class HistoryLog(Listener):
                 )
         return found
 
-    def _state(self, state: Mapping[str, Any]) -> dict[str, Entries]:
+    def _state(self, state: Mapping[str, object]) -> dict[str, Entries]:
         numbers = {k: Entries([float(v)]) for k, v in state.items() if isinstance(v, int | float)}
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         return numbers | Picked(tensors, self._read).entries()
@@ -283,7 +283,7 @@ class HistoryLog(Listener):
         return counts
 
 
-def _counts_of(scheduler: Any) -> dict[str, float]:
+def _counts_of(scheduler: object) -> dict[str, float]:
     """Those that its later rates depend on."""
     counts = {key: getattr(scheduler, key, None) for key in _COUNTS}
     if isinstance(scheduler, lr_scheduler.ExponentialLR | lr_scheduler.ReduceLROnPlateau):
@@ -294,7 +294,7 @@ def _counts_of(scheduler: Any) -> dict[str, float]:
     return {f"{kind}.{key}": n for key, n in counts.items() if isinstance(n, int | float)}
 
 
-def _setting(value: Any) -> Setting:
+def _setting(value: object) -> Setting:
     if isinstance(value, Tensor) and value.numel() == 1:
         return float(value)
     if isinstance(value, tuple | list):

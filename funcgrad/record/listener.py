@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
+
+from funcgrad.pytorch.autograd import Root
 
 
 @dataclass
@@ -43,18 +44,18 @@ class Listener:
 
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
 
-    def module_called(self, module: nn.Module, arguments: Any) -> None:
+    def module_called(self, module: nn.Module, arguments: object) -> None:
         """From outside any other module, with gradients on or off."""
 
-    def module_returned(self, result: Any) -> None:
+    def module_returned(self, result: object) -> None:
         """From such a call with gradients on."""
 
-    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None: ...
+    def backward_begins(self, roots: Sequence[Root], accumulates: bool) -> None: ...
 
     def backward_reenters(self) -> None: ...
 
     def graph_found(
-        self, roots: Sequence[Any], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
+        self, roots: Sequence[Root], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
     ) -> None:
         """A pass is about to write `.grad`, and `hooks` are removed when it ends.
 

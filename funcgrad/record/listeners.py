@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from funcgrad.pytorch.autograd import Root
 from funcgrad.record.listener import Listener
 
 
@@ -15,11 +15,11 @@ class Listeners(Listener):
     def __init__(self, *listeners: Listener) -> None:
         self._listeners = listeners
 
-    def module_called(self, module: nn.Module, arguments: Any) -> None:
+    def module_called(self, module: nn.Module, arguments: object) -> None:
         for listener in self._listeners:
             listener.module_called(module, arguments)
 
-    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
+    def backward_begins(self, roots: Sequence[Root], accumulates: bool) -> None:
         for listener in self._listeners:
             listener.backward_begins(roots, accumulates)
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from funcgrad.pytorch.autograd import sequence_number
+from funcgrad.pytorch.autograd import Root, sequence_number
 from funcgrad.pytorch.dispatch import NotRepeatable
 from funcgrad.pytorch.dtensor import local_tensor
 from funcgrad.pytorch.graph import metadata, nodes_under
@@ -44,19 +43,19 @@ def optional(what: str) -> Iterator[None]:
         _log.debug("The recorder could not %s.", what, exc_info=True)
 
 
-def edges_of(roots: Sequence[Any]) -> list[Edge]:
+def edges_of(roots: Sequence[Root]) -> list[Edge]:
     live = [root for root in roots if isinstance(root, GradientEdge) or root.requires_grad]
     edges = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in live]
     return [(edge.node, edge.output_nr) for edge in edges]
 
 
-def accumulators_in(nodes: Sequence[Any]) -> list[tuple[Node, Tensor]]:
+def accumulators_in(nodes: Sequence[Node]) -> list[tuple[Node, Tensor]]:
     """The nodes that write `.grad`, each with its leaf."""
     return [(node, node.variable) for node in nodes if hasattr(node, "variable")]
 
 
 class Pass:
-    def __init__(self, number: int, roots: Sequence[Any], forward: ForwardLog) -> None:
+    def __init__(self, number: int, roots: Sequence[Root], forward: ForwardLog) -> None:
         self.number, self.where = number, here()
         self.delivered: dict[str, Sketch] = {}
         self._roots, self._forward = roots, forward

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -65,16 +66,16 @@ def recording(recorder: Recorder) -> Iterator[None]:
         yield
 
 
-def _not_compiled(method: Callable[..., Any]) -> Any:
+def _not_compiled(method: Callable[..., object]) -> Any:
     """A script may compile its whole step, and the compiler must not trace the recorder."""
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         return method(*args)
 
     return NOT_COMPILED(call)
 
 
-def _is_meta(tree: Any) -> bool:
+def _is_meta(tree: object) -> bool:
     return any(tensor.is_meta for tensor in tensors_in(tree))
 
 
@@ -94,12 +95,21 @@ class _Patches:
             return True
         return get_worker_info() is not None or self._recorder.listener.is_aside()
 
-    def optimizer_made(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    def optimizer_made(
+        self,
+        original: Callable[..., object],
+        optimizer: Optimizer,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
         original(optimizer, *args, **kwargs)
         if not self._is_deaf:
             self._guard.hook(self._updates.add)(optimizer, is_new=True)
 
-    def module_call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def module_call(
+        self, original: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object
+    ) -> object:
         if torch.compiler.is_compiling() or self._is_in_module:
             return original(module, *args, **kwargs)
         # A copy on the meta device, as for counting FLOPs, computes nothing. Offloaded weights are
@@ -126,7 +136,7 @@ class _Patches:
         # A module that runs a backward pass is a trainer, and the modules that it calls are models.
         self._is_in_module &= not call.accumulates
 
-        def observe(run: Callable[..., Any]) -> Any:
+        def observe(run: Callable[..., object]) -> object:
             return self._recorder.backward_call(replace(call, run=run))
 
         return self._guard.around(observe, call.run)
@@ -146,7 +156,7 @@ class _Patches:
             self._hand_over(optimizer, 0)
             return None
 
-        def after_its_own_hooks(*_: Any) -> None:
+        def after_its_own_hooks(*_: object) -> None:
             self._guard.hook(self._hand_over)(optimizer, 0)
 
         self._last_hook = optimizer.register_step_pre_hook(after_its_own_hooks)
@@ -162,7 +172,7 @@ class _Patches:
         self.leave_step()
         return False
 
-    def _watched(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+    def _watched(self, closure: Callable[[], object], optimizer: Optimizer) -> Callable[[], object]:
         calls = 0
 
         def watched() -> Any:
@@ -180,7 +190,7 @@ class _Patches:
         self._updates.is_inside_optimizer = True
         self._recorder.listen(between_passes=False)
 
-    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._is_deaf or self._stepping is None or self._stepping[0] is not optimizer:
             return
         if _step_frame() is self._stepping[1]:  # And not the step of its base class.
@@ -194,7 +204,14 @@ class _Patches:
             self._last_hook.remove()
             self._last_hook = None
 
-    def scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kw: Any) -> Any:
+    def scaler_step(
+        self,
+        original: Callable[..., object],
+        scaler: GradScaler,
+        optimizer: Optimizer,
+        *args: object,
+        **kw: object,
+    ) -> object:
         before = self._steps
         result = original(scaler, optimizer, *args, **kw)
         if self._steps == before and not self._is_deaf:
@@ -202,7 +219,9 @@ class _Patches:
             self._guard.hook(self._updates.finish)()
         return result
 
-    def total_norm(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def total_norm(
+        self, original: Callable[..., object], tensors: object, *args: object, **kwargs: object
+    ) -> object:
         """Clipping that finds no gradient runs no op, so only its caller can tell of it."""
         if not torch.compiler.is_compiling() and isinstance(tensors, list) and not tensors:
             self._recorder.flow.write("clip", ZEROS, here())

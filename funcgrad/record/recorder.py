@@ -117,7 +117,7 @@ class Recorder:
             return proceed(op)
         return self.guard.around(partial(self._see, op), proceed, op)
 
-    def _see(self, op: Op, proceed: Proceed) -> Any:
+    def _see(self, op: Op, proceed: Proceed) -> object:
         if "c10d" in op.func.namespace:
             self.communicates = True
             self._gathers |= "gather" in op.name
@@ -141,7 +141,9 @@ class Recorder:
         self.leaves.note_clears()
         self.flow.flush()
 
-    def module_call(self, module: nn.Module, arguments: Any, run: Callable[[], Any]) -> Any:
+    def module_call(
+        self, module: nn.Module, arguments: object, run: Callable[[], object]
+    ) -> object:
         """Around the outermost call of a module that has parameters."""
         self.updates.settle()
         self.listener.module_called(module, arguments)
@@ -167,7 +169,7 @@ class Recorder:
             self.listen(between_passes=True)
         return result
 
-    def unheard(self, run: Callable[[], Any]) -> Any:
+    def unheard(self, run: Callable[[], object]) -> object:
         """Code that touches no gradient, such as an evaluation, need not pay for the mode."""
         if self.detail.follows_all_ops or self.mode not in dispatch_modes():
             return run()

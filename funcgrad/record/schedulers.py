@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import count
-from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad.pytorch.registry import patched
@@ -25,13 +25,13 @@ def scheduler_steps(
     """All of them count their steps in `last_epoch`. One that jumps is moved by hand."""
     known, numbers = WeakIdKeyDictionary(), count()
 
-    def set_attribute(scheduler: Any, name: str, value: Any) -> None:
+    def set_attribute(scheduler: LRScheduler, name: str, value: object) -> None:
         old = vars(scheduler).get(name)
         object.__setattr__(scheduler, name, value)
         note_step(scheduler, name, old, value)
 
     @guard.hook
-    def note_step(scheduler: Any, name: str, old: Any, value: Any) -> None:
+    def note_step(scheduler: LRScheduler, name: str, old: object, value: object) -> None:
         optimizer = vars(scheduler).get("optimizer")
         is_step = name == "last_epoch" and type(value) is type(old) is int and value == old + 1
         if not is_step or optimizer is None:
@@ -48,7 +48,7 @@ def scheduler_steps(
     return patched(SCHEDULER.value, "__setattr__", set_attribute)
 
 
-def _is_constant(scheduler: Any) -> bool:
+def _is_constant(scheduler: LRScheduler) -> bool:
     """Trainers make such a scheduler where the user asks for none."""
     functions = getattr(scheduler, "lr_lambdas", None)
     if functions is None:

@@ -73,7 +73,7 @@ class Trials:
         finally:
             random.restore()
 
-    def _note_dtype(self, op: Op, proceed: Proceed) -> Any:
+    def _note_dtype(self, op: Op, proceed: Proceed) -> object:
         result = proceed(op)
         for tensor in tensors_in(result):
             if tensor.ndim and tensor.is_floating_point():
@@ -81,7 +81,7 @@ class Trials:
         return result
 
     def _state(
-        self, name: str, real: Tensor, state: Mapping[str, Any] | None, weight: Tensor
+        self, name: str, real: Tensor, state: Mapping[str, object] | None, weight: Tensor
     ) -> dict[str, Any]:
         if not state:
             return {}
@@ -90,7 +90,7 @@ class Trials:
         return {key: _first_value(value, real, weight) for key, value in state.items()}
 
 
-def _first_value(value: Any, real: Tensor, weight: Tensor) -> Any:
+def _first_value(value: object, real: Tensor, weight: Tensor) -> object:
     """For state that is there before the first trial: counts and constants stay as they are."""
     if not isinstance(value, Tensor) or (not value.ndim and real.ndim):
         return _on_cpu(value)
@@ -101,7 +101,7 @@ def _first_value(value: Any, real: Tensor, weight: Tensor) -> Any:
     return torch.full_like(weight, float(values[0]) if is_constant else 0.0)
 
 
-def _on_cpu(value: Any) -> Any:
+def _on_cpu(value: object) -> Any:
     return (
         value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
     )

@@ -86,7 +86,7 @@ def is_dropout(op: Op) -> bool:
     return "dropout" in op.name or op.name == "bernoulli_" or bool(_rates(op.func))
 
 
-def stand_in(op: Op, draw: Tensor, turn: int) -> Any:
+def stand_in(op: Op, draw: Tensor, turn: int) -> object:
     """Fixed numbers in the place of a draw, the same for every sample.
 
     One constant would mask all tokens or none, and give noise no spread. So the numbers vary along

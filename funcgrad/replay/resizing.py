@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 
@@ -15,7 +14,9 @@ from funcgrad.replay.shadows import Shadows
 def freeing_shadows(shadows: Shadows) -> AbstractContextManager[None]:
     """Without this, a rank would end up with the float64 form of the whole model."""
 
-    def resize_(original: Callable[..., Any], storage: torch.UntypedStorage, size: int) -> Any:
+    def resize_(
+        original: Callable[..., object], storage: torch.UntypedStorage, size: int
+    ) -> object:
         if not size or not storage.nbytes():
             shadows.forget(storage)
         return original(storage, size)

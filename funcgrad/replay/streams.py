@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from funcgrad.pytorch.dispatch import Op, Proceed
 
 
-def blocking_copies_to_host(op: Op, proceed: Proceed) -> Any:
+def blocking_copies_to_host(op: Op, proceed: Proceed) -> object:
     """A hook. A non-blocking copy to the host only holds its values after a synchronisation."""
     if "copy" in op.name and op.get("non_blocking") and _ends_on_host(op):
         return proceed(op.where(non_blocking=False))

@@ -65,7 +65,7 @@ class Widening:
         with self._lock:
             return self._widened(op, proceed)
 
-    def _record_stream(self, op: Op, proceed: Proceed) -> Any:
+    def _record_stream(self, op: Op, proceed: Proceed) -> object:
         """A shadow is used on the same streams as its tensor, and is freed with it."""
         tensor = op.args[0]
         if self._shadows.has(tensor) and not self._shadows.hosted:

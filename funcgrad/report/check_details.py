@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from funcgrad.report import backward_claims, history_claims
 from funcgrad.report.findings import filled
@@ -140,9 +139,9 @@ _HEADLINES = {
 }
 
 
-def detail_of(claim: str, facts: Mapping[str, Any]) -> str:
+def detail_of(claim: str, facts: Mapping[str, object]) -> str:
     return filled(_DETAILS[claim], facts)
 
 
-def headline_of(code: str, claims: Sequence[str], facts: Mapping[str, Any]) -> str:
+def headline_of(code: str, claims: Sequence[str], facts: Mapping[str, object]) -> str:
     return filled(next(_HEADLINES[key] for key in (*claims[:1], code) if key in _HEADLINES), facts)

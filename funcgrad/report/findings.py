@@ -376,7 +376,7 @@ class _Figures(Formatter):
         return digits_text(value) if format_spec == "digits" else format(value, format_spec)
 
 
-def filled(template: str, facts: Mapping[str, Any]) -> str:
+def filled(template: str, facts: Mapping[str, object]) -> str:
     return _Figures().vformat(template, (), facts)
 
 

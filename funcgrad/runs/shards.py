@@ -93,7 +93,7 @@ def added_up(ranks: Sequence[Run]) -> Run:
     )
 
 
-def observed_on(ranks: Sequence[Run]) -> Mapping[str, Any]:
+def observed_on(ranks: Sequence[Run]) -> Mapping[str, object]:
     """The first rank's. But a NaN may begin on any, and then reaches the others as given."""
     if "nonfinite" not in ranks[0].observed:
         return ranks[0].observed

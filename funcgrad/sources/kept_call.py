@@ -79,7 +79,7 @@ class KeptCall:
         names = self.definition.argument_names
         return names[position] if position < len(names) else f"input {position}"
 
-    def with_args(self, values: Mapping[int, Any]) -> KeptCall:
+    def with_args(self, values: Mapping[int, object]) -> KeptCall:
         return replace(self, args=tuple(values.get(i, arg) for i, arg in enumerate(self.args)))
 
     def widened(self, dtype: torch.dtype) -> KeptCall:
@@ -150,7 +150,7 @@ class KeptCall:
         result.unit, result.is_exact = shadows.unit, not shadows.kernels()
 
 
-def _without_accumulation(call: EngineCall) -> Any:
+def _without_accumulation(call: EngineCall) -> object:
     if call.accumulates:
         raise LeftOut("wrapper")
     return call.run()
@@ -163,7 +163,7 @@ def _rounds(op: Op) -> bool:
     return op.name.rstrip("_") == "round" or "quantize" in op.name
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
@@ -173,20 +173,20 @@ def _exact(session: Session, tensor: Tensor) -> Tensor:
         return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
-def copied(arguments: Any) -> Any:
+def copied(arguments: object) -> Any:
     """With tensors of their own. Other objects stay the script's, and a run restores them."""
 
-    def copy(leaf: Any) -> Any:
+    def copy(leaf: object) -> object:
         return strided_like(leaf, leaf.detach().clone()) if isinstance(leaf, Tensor) else leaf
 
     return map_leaves(copy, arguments, lambda node: type(node) not in (tuple, list, dict))
 
 
-def _device_types(args: Any) -> set[str]:
+def _device_types(args: object) -> set[str]:
     kinds = {"cpu", *(tensor.device.type for tensor in tensors_in(args))}
     return set(filter(torch.amp.is_autocast_available, kinds))
 
 
-def autocast_state(args: Any) -> dict[str, torch.dtype]:
+def autocast_state(args: object) -> dict[str, torch.dtype]:
     enabled = filter(torch.is_autocast_enabled, _device_types(args))
     return {device: torch.get_autocast_dtype(device) for device in enabled}

@@ -65,12 +65,14 @@ class Older:
             with uninterrupted(), torch.no_grad():
                 self._undo.close()
 
-    def _used(self, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _used(
+        self, original: Callable[..., object], owner: object, /, *args: object, **kwargs: object
+    ) -> object:
         if not torch.compiler.is_compiling():
             self._keep(owner)
         return original(owner, *args, **kwargs)
 
-    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
             self._keep(optimizer)
 
@@ -95,7 +97,7 @@ class Older:
             if self._keep_tensor(tensor, tensor.grad):
                 tensor.grad = None
 
-    def _keep_helper(self, helper: Any) -> None:
+    def _keep_helper(self, helper: object) -> None:
         self._undo.callback(self._helpers.pop(id(helper))[1])
         if isinstance(helper, LRScheduler):
             self._keep(helper.optimizer)
@@ -120,7 +122,7 @@ class Older:
         return True
 
 
-def _attributes(helper: Any) -> Callable[[], None]:
+def _attributes(helper: object) -> Callable[[], None]:
     """A function that puts them back. A loader's are its persistent workers, and not its data."""
     if not isinstance(helper, DataLoader):
         return Snapshot(Reach(helpers=[helper])).restore
@@ -132,7 +134,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in vars(optimizer).get("param_groups", ()) for p in group["params"]]
 
 
-def _instances(*bases: type) -> list[Any]:
+def _instances(*bases: type) -> list[object]:
     kinds, pending = set(), list(bases)
     while pending:
         kinds.add(pending[-1])

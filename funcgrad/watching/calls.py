@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
     autocast: torch.dtype | None
 
     @staticmethod
-    def of(arguments: Any, device: torch.device) -> Inputs:
+    def of(arguments: object, device: torch.device) -> Inputs:
         # A loop may refill the same tensors. One with a graph is another module's output.
         args, kwargs = map_tensors(
             lambda t: t.detach() if t.grad_fn else t.detach().clone(), arguments
@@ -71,7 +71,7 @@ class Call:
     results: list[Result] = field(default_factory=list)
     _lines: dict[int, Where] = field(default_factory=dict)
 
-    def returned(self, result: Any) -> None:
+    def returned(self, result: object) -> None:
         self.last_node = next_sequence_number()
         self._note(MODEL, self.where, [t for t in tensors_in(result) if t.requires_grad])
 
@@ -83,7 +83,7 @@ class Call:
         """Whether it has made any of these nodes."""
         return any(self.first_node <= number < (self.last_node or 0) for number in numbers)
 
-    def see(self, op: Op, result: Any) -> None:
+    def see(self, op: Op, result: object) -> None:
         inputs = op.tensors
         if len(self.results) > _MOST_OPS or not any(tensor.requires_grad for tensor in inputs):
             return

@@ -7,7 +7,6 @@ import math
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import funcgrad
 from funcgrad.report.data import Cause, Report
@@ -53,7 +52,7 @@ class Folder:
         unfinished.replace(self.page)
         self._next_page = start + max(_PAGE_INTERVAL, 100 * (time.monotonic() - start))
 
-    def _add(self, kind: str, fields: dict[str, Any]) -> None:
+    def _add(self, kind: str, fields: dict[str, object]) -> None:
         if not self._has_begun:  # An earlier run's lines stay, as when this one resumes it.
             self._has_begun = True
             self._add("start", {"every": self._every, "funcgrad": funcgrad.__version__})
@@ -62,7 +61,7 @@ class Folder:
             file.write(f"{line}\n")
 
 
-def _strict(value: Any) -> Any:
+def _strict(value: object) -> object:
     """JSON has no NaN, so it becomes a string, as in a report."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +68,7 @@ def _buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     ]
 
 
-def _described(micro_batch: int, call: Call) -> dict[str, Any]:
+def _described(micro_batch: int, call: Call) -> dict[str, object]:
     assert call.inputs is not None
     torch_state, python, numpy, *device = call.inputs.random_states
     numpy = (numpy[0], numpy[1].tolist(), *numpy[2:]) if isinstance(numpy, tuple) else None
@@ -88,7 +87,7 @@ def _size(data: object) -> int:
     return sum(local_tensor(tensor).nbytes for tensor in tensors_in(data))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Without the user's classes, which would need their code to load."""
     if isinstance(value, Tensor):
         tensor = local_tensor(value).detach()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from funcgrad.gradients.layers import RowBuilder
 from funcgrad.gradients.rows.base import without_autocast
 from funcgrad.gradients.rows.dense import at_least_single
 from funcgrad.gradients.rows.figures import added
-from funcgrad.pytorch.autograd import gradient_hooks
+from funcgrad.pytorch.autograd import Root, gradient_hooks
 from funcgrad.pytorch.dtensor import is_dtensor
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.training import is_python_node, saved_number
@@ -93,7 +93,7 @@ class TappedPass:
         self._builders.clear()
 
     def attach(
-        self, roots: Sequence[Any], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
+        self, roots: Sequence[Root], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
     ) -> None:
         # The graphs of reentrant checkpoints come in the same order in each pass.
         self._kind = hash((self._kind, *[node.name() for node in nodes]))
@@ -152,7 +152,7 @@ class TappedPass:
                 self._waiting.update(id(use.leaf) for use in tap.uses)
                 hooks.enter_context(node.register_hook(self._guarded(self._tap, tap, plan, place)))
 
-    def _attach_terms(self, roots: Sequence[Any], hooks: ExitStack) -> set[Node]:
+    def _attach_terms(self, roots: Sequence[Root], hooks: ExitStack) -> set[Node]:
         """Returns the nodes that send the gradient to the terms' entries."""
         starts = set()
         for term in (term for edge in edges_of(roots) for term in terms_of(edge)):
@@ -173,7 +173,7 @@ class TappedPass:
                 node.register_hook(self._guarded(self._follow, node, node in starts))
             )
 
-    def _attach_borders(self, graph: Graph, roots: Sequence[Any], hooks: ExitStack) -> None:
+    def _attach_borders(self, graph: Graph, roots: Sequence[Root], hooks: ExitStack) -> None:
         for node, index in edges_of(roots):
             hooks.enter_context(
                 node.register_prehook(self._guarded(self._begin_inner, node, index))
@@ -193,7 +193,7 @@ class TappedPass:
             return f"{op} uses {self._context.name_of(leaf)!r}, and has no per-sample rule here"
         return ""
 
-    def _guarded(self, function: Callable[..., None], *given: Any) -> Callable[..., None]:
+    def _guarded(self, function: Callable[..., None], *given: object) -> Callable[..., None]:
         def measure(*grads: Grads) -> None:
             try:
                 with unobserved():

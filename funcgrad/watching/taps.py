@@ -233,7 +233,7 @@ def _is_shared(node: Node, child: Node, index: int) -> bool:
     return len(shape) < len(whole) or shape[:1] != whole[:1]
 
 
-def _weight_under(node: Any, may_look_up: bool) -> tuple[Tensor, tuple[Node, ...]] | None:
+def _weight_under(node: Node, may_look_up: bool) -> tuple[Tensor, tuple[Node, ...]] | None:
     way: list[Node] = []
     while not hasattr(node, "variable"):
         kind = kind_of(node)

@@ -15,7 +15,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ import funcgrad
 from funcgrad.auditing.inside.model import unwrapped
 from funcgrad.checks.wording import worded
 from funcgrad.inputs.batch import tensors_in
-from funcgrad.pytorch.autograd import running_node, sequence_number
+from funcgrad.pytorch.autograd import Root, running_node, sequence_number
 from funcgrad.pytorch.dispatch import Op, Proceed
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.pytorch.saved import Unpacked
@@ -148,7 +147,7 @@ class Watcher(Listener):
 
     # The forward pass.
 
-    def module_called(self, module: nn.Module, arguments: Any) -> None:
+    def module_called(self, module: nn.Module, arguments: object) -> None:
         with unobserved():
             self._weights.note_call(module)
         if not torch.is_grad_enabled():
@@ -167,12 +166,12 @@ class Watcher(Listener):
         self._calls.append(Call(module, shape, inputs))
         del self._calls[:-_MOST_CALLS]
 
-    def module_returned(self, result: Any) -> None:
+    def module_returned(self, result: object) -> None:
         if self._calls:  # A trainer that is a module has run the backward pass itself.
             with unobserved():
                 self._calls[-1].returned(result)
 
-    def _see(self, op: Op, proceed: Proceed) -> Any:
+    def _see(self, op: Op, proceed: Proceed) -> object:
         """A hook for the ops outside of modules, backward passes and optimizers."""
         if self._recorder.is_busy or running_node() is not None:
             return proceed(op)
@@ -191,7 +190,7 @@ class Watcher(Listener):
 
     # The backward pass.
 
-    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
+    def backward_begins(self, roots: Sequence[Root], accumulates: bool) -> None:
         self._running = None
         detail = self._recorder.detail
         detail.shares = accumulates and self._is_measured and not self._weights.is_sharded
@@ -200,7 +199,7 @@ class Watcher(Listener):
                 detail.shares = sum(len(terms_of(edge)) for edge in edges_of(roots)) > 1
 
     def graph_found(
-        self, roots: Sequence[Any], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
+        self, roots: Sequence[Root], nodes: Sequence[Node], hooks: ExitStack, is_inner: bool
     ) -> None:
         with unobserved():
             if not is_inner:

@@ -25,6 +25,7 @@ from funcgrad.auditing.inside.rank import Rank
 from funcgrad.auditing.inside.weights import keep_weights, load_weights
 from funcgrad.auditing.messages import Loaded, Plan, Record, Slot
 from funcgrad.inputs.batch import tensors_in
+from funcgrad.pytorch.autograd import Root
 from funcgrad.pytorch.modes import unobserved
 from funcgrad.record.memory_map import storage_of
 from funcgrad.record.recorder import Recorder
@@ -91,7 +92,7 @@ class AuditedStep:
             self._settle_weights()
             self._begin()
 
-    def module_called(self, module: nn.Module, arguments: Any) -> None:
+    def module_called(self, module: nn.Module, arguments: object) -> None:
         self._calls_modules = True
         if torch.is_grad_enabled():
             self._trainer = threading.current_thread()
@@ -105,7 +106,7 @@ class AuditedStep:
         if self._attempt is not None:
             self._attempt.note_call(module, arguments)
 
-    def batch_delivered(self, slot: Slot, batch: Any) -> None:
+    def batch_delivered(self, slot: Slot, batch: object) -> None:
         if self.is_over:
             return
         with unobserved():
@@ -125,7 +126,7 @@ class AuditedStep:
         if self._attempt is not None:
             self._attempt.take_as_exact(storages)
 
-    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
+    def backward_begins(self, roots: Sequence[Root], accumulates: bool) -> None:
         if self._attempt is not None:
             self._attempt.note_backward(roots, accumulates)
         elif accumulates and self._obstacle == "lazy":

@@ -103,7 +103,9 @@ class BackwardCheck:
         return tuple(results)
 
     @contextmanager
-    def _forward(self, node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    def _forward(
+        self, node: Any, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Iterator[None]:
         running = self._forwards[threading.get_ident()]
         depth, kind = len(running), custom_function(node)
         assert kind is not None
@@ -163,13 +165,13 @@ def _defined(grads: tuple[Tensor | None, ...]) -> list[int]:
     return [number for number, grad in enumerate(grads) if grad is not None]
 
 
-def _signature(arg: Any) -> Hashable:
+def _signature(arg: object) -> Hashable:
     if isinstance(arg, Tensor):
         return None if arg.is_nested else arg.shape, arg.dtype, arg.requires_grad
     return arg if isinstance(arg, (bool, int, float, str)) else type(arg).__qualname__
 
 
-def _obstacle(args: tuple[Any, ...], tensors: list[Tensor]) -> Reason | None:
+def _obstacle(args: tuple[object, ...], tensors: list[Tensor]) -> Reason | None:
     if any("ProcessGroup" in type(arg).__name__ for arg in args):
         return "communicates"
     holder = nn.Module()

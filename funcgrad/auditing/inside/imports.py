@@ -13,7 +13,7 @@ import funcgrad
 
 
 def after_torch(attach: Callable[[], None]) -> None:
-    def torch_first(name: str) -> Any:
+    def torch_first(name: str) -> object:
         # A script may use funcgrad too, whose modules must not be half imported in `attach`.
         if name in funcgrad.__all__:
             importlib.import_module("torch")

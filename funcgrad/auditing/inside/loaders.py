@@ -165,7 +165,7 @@ class Loaders:
         self._on_batch(slot, batch, self._event(loop, slot, fetched))
         return batch
 
-    def _event(self, loop: Loop, slot: Slot, fetched: Any) -> events.Batch:
+    def _event(self, loop: Loop, slot: Slot, fetched: object) -> events.Batch:
         loader = loop.loader
         samples = fetched.samples if isinstance(fetched, _Packed) else []
         drawn = loader.indices.popleft() if loader.indices else None

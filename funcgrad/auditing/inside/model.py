@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -53,7 +52,9 @@ class Models:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        def made(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        def made(
+            original: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object
+        ) -> None:
             original(module, *args, **kwargs)
             self.add(module)
 

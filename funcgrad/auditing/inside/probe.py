@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ from funcgrad.auditing.inside.rank import Rank
 from funcgrad.auditing.inside.recorded_steps import RecordedSteps
 from funcgrad.auditing.launch.waiting import has_all_ranks
 from funcgrad.auditing.messages import Feed, Plan, Recorded, Slot
+from funcgrad.pytorch.autograd import Root
 from funcgrad.pytorch.modes import load_compiler, unobserved
 from funcgrad.pytorch.source import describe_error
 from funcgrad.record.history import HistoryLog
@@ -111,7 +112,7 @@ class _Script(Listener):
         self.is_training = True
         self.audited.optimizer_made(optimizer)
 
-    def module_called(self, module: nn.Module, arguments: Any) -> None:
+    def module_called(self, module: nn.Module, arguments: object) -> None:
         if self.loaders.is_fetching:
             return
         self._stop_if_all_have_answered()
@@ -127,7 +128,7 @@ class _Script(Listener):
     def _keeps_history(self) -> bool:
         return self._plan.keeps_history and not self._has_answered
 
-    def backward_begins(self, roots: Sequence[Any], accumulates: bool) -> None:
+    def backward_begins(self, roots: Sequence[Root], accumulates: bool) -> None:
         self._stop_if_all_have_answered()
         if self.recorder.passes - self._passes_at_update > _MOST_PASSES:
             self._fail(f"ran {_MOST_PASSES} backward passes without writing to any weight")
@@ -213,7 +214,7 @@ class _Script(Listener):
                 reason += ". It never called backward(), so no parameter has a gradient"
             send(self._run.file("ended", process_name()), (steps, reason))
 
-    def _batch_delivered(self, slot: Slot, batch: Any, event: Batch) -> None:
+    def _batch_delivered(self, slot: Slot, batch: object, event: Batch) -> None:
         self.recorder.events.append(event)
         if self.audited.is_in_training_thread:
             self.recorder.updates.settle()

@@ -83,7 +83,15 @@ class Threads:
             self._started.append(thread)
         original(thread)
 
-    def _submit(self, original: Function, pool: Any, task: Function, /, *a: Any, **kw: Any) -> Any:
+    def _submit(
+        self,
+        original: Function,
+        pool: ThreadPoolExecutor,
+        task: Function,
+        /,
+        *a: object,
+        **kw: object,
+    ) -> object:
         if not self.is_own():
             return original(pool, task, *a, **kw)
         with self.marked(False):  # The pool's thread may go on to serve others.
@@ -166,7 +174,9 @@ class _Children:
             finally:
                 self._end()
 
-    def _if_own(self, around: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _if_own(
+        self, around: Function, original: Function, /, *args: object, **kwargs: object
+    ) -> object:
         if self._threads.is_own():
             return around(original, *args, **kwargs)
         return original(*args, **kwargs)
@@ -180,7 +190,7 @@ class _Children:
     def _settings(self) -> list[str]:
         return [f"{name}={value}" for name, value in self._added_to(os.environ).items()]
 
-    def _for_later(self, original: Function, /, *args: Any) -> Any:
+    def _for_later(self, original: Function, /, *args: object) -> object:
         """It starts a helper that the caller's process goes on using."""
         with self._threads.marked(os.getpid() != self._caller):
             return original(*args)
@@ -198,7 +208,7 @@ class _Children:
             threading.Thread(target=_end_with, args=(self._caller,), daemon=True).start()
         return pid
 
-    def _spawn(self, original: Function, path: Any, words: Any, descriptors: Any) -> Any:
+    def _spawn(self, original: Function, path: Any, words: Any, descriptors: Any) -> object:
         if "resource_tracker" in str(words):
             return original(path, words, descriptors)
         settings = self._settings()
@@ -206,7 +216,9 @@ class _Children:
         self._pids.append(pid)
         return pid
 
-    def _popen(self, original: Function, process: Any, /, args: Any, *rest: Any, **kw: Any) -> None:
+    def _popen(
+        self, original: Function, process: object, /, args: object, *rest: object, **kw: Any
+    ) -> None:
         if "compile_worker" in str(args):
             original(process, args, *rest, **kw)
             return
@@ -220,7 +232,7 @@ class _Children:
         settings = shlex.join(self._settings())
         return self._confined(partial(original, f"export {settings}\n{os.fsdecode(command)}"))
 
-    def _confined(self, start: Function) -> Any:
+    def _confined(self, start: Function) -> object:
         """Landlock binds a thread for good, so one that is made for it starts the process."""
         with self._threads.marked(False):
             pool = ThreadPoolExecutor(1, initializer=confine, initargs=(self._private,))

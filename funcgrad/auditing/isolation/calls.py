@@ -18,6 +18,7 @@ from funcgrad.auditing.isolation.private import is_folder
 from funcgrad.auditing.isolation.union import Union, error
 
 Function = Callable[..., Any]
+Name = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _GET_PATH = 50  # macOS's F_GETPATH.
 
@@ -40,7 +41,7 @@ class Calls:
         self.union = union
 
     def resolve(
-        self, name: Any, folder: int | None = None, follow: bool = True
+        self, name: Name | int, folder: int | None = None, follow: bool = True
     ) -> tuple[str, bool]:
         """As `Union.resolve`, for any name or descriptor that the script may give."""
         text = _place_of_descriptor(name) if isinstance(name, int) else os.fsdecode(name)
@@ -80,7 +81,7 @@ class Calls:
         follow = options.get("follow_symlinks", True)
         return original(self.to_read(path, options.get("dir_fd"), follow), *args, **options)
 
-    def read_link(self, original: Function, path: Any, *, dir_fd: int | None = None) -> Any:
+    def read_link(self, original: Function, path: Name, *, dir_fd: int | None = None) -> object:
         return original(self.to_read(path, dir_fd, follow=False), dir_fd=dir_fd)
 
     def listdir(self, original: Function, path: Any = None) -> Any:
@@ -98,7 +99,7 @@ class Calls:
         prefix = os.fspath(path) if is_name(path) else ""
         return _Entries(_Entry(prefix, folder, name) for name in self.listdir(os.listdir, path))
 
-    def getcwd(self, original: Function) -> Any:
+    def getcwd(self, original: Function) -> object:
         place = original()
         path = self.union.path_of(os.fsdecode(place))
         return os.fsencode(path) if isinstance(place, bytes) else path
@@ -106,7 +107,13 @@ class Calls:
     # Writing.
 
     def open(
-        self, original: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
+        self,
+        original: Function,
+        path: Name,
+        flags: int,
+        mode: int = 0o777,
+        *,
+        dir_fd: int | None = None,
     ) -> Any:
         follow = not flags & os.O_NOFOLLOW
         if not flags & WRITING:
@@ -117,7 +124,7 @@ class Calls:
             place = self.to_write(path, not flags & os.O_TRUNC, folder=dir_fd, follow=follow)
         return original(place, flags, mode, dir_fd=dir_fd)
 
-    def change(self, original: Function, path: Any, *args: Any, **options: Any) -> Any:
+    def change(self, original: Function, path: Name | int, *args: object, **options: Any) -> object:
         """Its mode, owner, times, attributes or length."""
         follow = options.get("follow_symlinks", "lch" not in original.__name__)
         if not isinstance(path, int):
@@ -132,13 +139,13 @@ class Calls:
         finally:
             os.close(own)
 
-    def make(self, original: Function, path: Any, *args: Any, **options: Any) -> Any:
+    def make(self, original: Function, path: Name, *args: Any, **options: Any) -> Any:
         return original(self._to_make(path, options.pop("dir_fd", None)), *args, **options)
 
-    def symlink(self, original: Function, src: Any, dst: Any, *args: Any, **options: Any) -> Any:
+    def symlink(self, original: Function, src: Name, dst: Name, *args: Any, **options: Any) -> Any:
         return original(src, self._to_make(dst, options.pop("dir_fd", None)), *args, **options)
 
-    def link(self, original: Function, src: Any, dst: Any, **options: Any) -> Any:
+    def link(self, original: Function, src: Name, dst: Name, **options: Any) -> Any:
         source = self.to_write(src, folder=options.get("src_dir_fd"))
         return original(source, self._to_make(dst, options.get("dst_dir_fd")))
 

@@ -112,7 +112,9 @@ class Diversion(ExitStack):
     def is_on(self) -> bool:
         return not _thread.is_undiverted and self._applies()
 
-    def _call(self, method: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, method: Function, original: Function, /, *args: Any, **kwargs: object
+    ) -> object:
         if _thread.is_undiverted:
             return original(*args, **kwargs)
         _thread.is_undiverted = True
@@ -158,7 +160,7 @@ class Diversion(ExitStack):
         with undiverted():
             return original(file, *args[:6], **{**kwargs, "opener": opener})
 
-    def _realpath(self, original: Function, /, filename: Any, **kwargs: Any) -> Any:
+    def _realpath(self, original: Function, /, filename: Any, **kwargs: object) -> object:
         """Diverted, each part of the name would be resolved from the root anew.
 
         Importing torch has `inspect` call this for every loaded module.
@@ -171,8 +173,15 @@ class Diversion(ExitStack):
             return original(filename, **kwargs)
 
     def _native(
-        self, position: int, keyword: str, mode: str, original: Function, /, *args: Any, **kw: Any
-    ) -> Any:
+        self,
+        position: int,
+        keyword: str,
+        mode: str,
+        original: Function,
+        /,
+        *args: object,
+        **kw: object,
+    ) -> object:
         name: Any = args[position] if args[position:] else kw.get(keyword)
         if not (self.is_on and is_name(name)) or name == ":memory:":
             return original(*args, **kw)
@@ -210,7 +219,7 @@ class Diversion(ExitStack):
 def _listen() -> None:
     """Python cannot remove such a hook, so there is one for all diversions."""
 
-    def hear(event: str, args: tuple[Any, ...]) -> None:
+    def hear(event: str, args: tuple[object, ...]) -> None:
         if _active and event in _CHANGES:
             _active[-1].hear(event, args)
 

@@ -52,7 +52,7 @@ def confine(private: Private) -> None:
             linux.refuse_writes(private.allowed)
 
 
-def _rename(original: Function, src: Any, dst: Any, **options: Any) -> None:
+def _rename(original: Function, src: Any, dst: Any, **options: object) -> None:
     """An overlay renames no older folder, and one disk may lie under several overlays."""
     try:
         original(src, dst, **options)

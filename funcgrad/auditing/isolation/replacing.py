@@ -32,7 +32,7 @@ class _Replacement:
         update_wrapper(self, original, updated=())
         _made.add(self)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if self.around is None:
             return self.original(*args, **kwargs)
         return self.around(self.original, *args, **kwargs)
@@ -85,7 +85,7 @@ def replaced(arounds: Sequence[tuple[Function, Function]]) -> Iterator[None]:
         yield
 
 
-def _owners() -> list[Any]:
+def _owners() -> list[object]:
     """Parts of the standard library keep functions in classes, or as their methods' defaults."""
     modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
     helpers = [m for m in modules if vars(m).get("__name__") in ("pathlib", "glob", "tempfile")]

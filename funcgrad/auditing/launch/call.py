@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from torch import nn
 from torch.optim import Optimizer
@@ -152,7 +152,7 @@ def _interrupted_when_over(
         if main is threading.main_thread() and main.ident is not None:
             signal.pthread_kill(main.ident, signal.SIGUSR1)
 
-    def stop(*_: Any) -> None:
+    def stop(*_: object) -> None:
         if not returned.is_set():
             raise _Stop
 
@@ -169,7 +169,7 @@ def _interrupted_when_over(
 class _Diverted(io.TextIOBase):
     """Other threads write on to the real stream, and so does a logger that keeps this one."""
 
-    def __init__(self, real: Any, output: io.StringIO, threads: Threads) -> None:
+    def __init__(self, real: TextIO, output: io.StringIO, threads: Threads) -> None:
         self._real, self._output, self._threads = real, output, threads
 
     def write(self, text: str) -> int:

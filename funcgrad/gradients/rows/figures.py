@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +87,7 @@ def _along_total(rows: Rows) -> Tensor:
     return along
 
 
-def table(every: Collection[Rows], labels: Sequence[Any], losses: Tensor, part: str) -> Table:
+def table(every: Collection[Rows], labels: Sequence[object], losses: Tensor, part: str) -> Table:
     """Shares and cosines are among the finite rows. The others come first in a long table."""
     squares = total_squared_norms(every)
     finite = squares.isfinite().nonzero().flatten()

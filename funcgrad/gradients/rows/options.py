@@ -17,7 +17,7 @@ Weights = Tensor | Sequence[float] | Mapping[Any, float | Tensor]
 Limits = float | Tensor | Mapping[str, float | Tensor]
 
 
-def weight_vector(weights: Weights, labels: Sequence[Any], device: torch.device) -> Tensor:
+def weight_vector(weights: Weights, labels: Sequence[object], device: torch.device) -> Tensor:
     if isinstance(weights, Mapping):
         _require_keys("weights", weights, labels, "row", "Give 0 to leave a row out.")
         weights = [_number(f"weights[{label!r}]", weights[label]) for label in labels]
@@ -31,13 +31,13 @@ def weight_vector(weights: Weights, labels: Sequence[Any], device: torch.device)
     return weights.detach()
 
 
-def limits_by_parameter(limits: Mapping[str, Any], names: Collection[str]) -> dict[str, float]:
+def limits_by_parameter(limits: Mapping[str, object], names: Collection[str]) -> dict[str, float]:
     _require_keys("max_norm", limits, names, "parameter", "Give math.inf to leave one unclipped.")
     return {name: positive(f"max_norm[{name!r}]", limits[name]) for name in names}
 
 
 def _require_keys(
-    argument: str, given: Collection[Any], wanted: Collection[Any], what: str, advice: str
+    argument: str, given: Collection[object], wanted: Collection[object], what: str, advice: str
 ) -> None:
     known = set(wanted)
     for key in given:
@@ -51,14 +51,14 @@ def _require_keys(
             raise ValueError(f"{argument} lacks the {what} {key!r}, but needs every one. {advice}")
 
 
-def _number(name: str, value: Any, kind: str = "number") -> float:
+def _number(name: str, value: object, kind: str = "number") -> float:
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if not isinstance(number, Real):
         raise TypeError(f"{name} is a {type(value).__name__}, but it must be one {kind}.")
     return float(number)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
     if isinstance(value, bool):
         raise TypeError(f"{name} is a bool, but it must be one positive number.")
     number = _number(name, value, "positive number")

@@ -63,7 +63,7 @@ class Gradients(Mapping[str, Tensor]):
         kinds = {r.dtype: r for r in rows.values()}.values()
         self._dtype = functools.reduce(torch.promote_types, map(figure_dtype, kinds))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A stored copy has no model: `backward` would fill the `.grad` of copied parameters."""
         return {**vars(self), "_params": None}
 

@@ -40,7 +40,7 @@ class Chunks:
     draws: Draws
 
     def run(
-        self, batch: Any, n: int, chunk_size: int | None, budget: float, known: Footprints
+        self, batch: object, n: int, chunk_size: int | None, budget: float, known: Footprints
     ) -> Result:
         """`known` holds what earlier calls measured, and gains what this one does."""
         if chunk_size is not None:
@@ -65,7 +65,7 @@ class Chunks:
         return self._in_chunks(batch, n, size, math.inf, head)
 
     def _in_chunks(
-        self, batch: Any, n: int, size: int, budget: float, head: list[Chunk] | None = None
+        self, batch: object, n: int, size: int, budget: float, head: list[Chunk] | None = None
     ) -> Result:
         """Chunks are cut further when memory runs out or samples branch.
 
@@ -107,5 +107,5 @@ class Chunks:
         return collector.rows, torch.stack([losses[i] for i in range(n)])
 
 
-def _structure(batch: Any) -> tuple[object, ...]:
+def _structure(batch: object) -> tuple[object, ...]:
     return tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors_in(batch))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -17,14 +17,14 @@ class Unbatchable:
     def __len__(self) -> int:
         return 1
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise unsupported("the loss reads a part of the batch that is not a plain tensor")
 
     __getitem__ = __iter__ = __getattr__ = __eq__ = __repr__ = __array__ = _refuse
     __dict__ = __class__ = property(_refuse)
 
 
-def is_batchable(column: Any) -> bool:
+def is_batchable(column: object) -> bool:
     if isinstance(column, PackedSequence):
         raise Unsupported("the batch holds a packed sequence")
     return isinstance(column, Tensor) and column.layout == torch.strided

@@ -139,7 +139,7 @@ class Session:
     saved: Saved
     plan: Plan
 
-    def run_forward(self, batch: Any) -> None:
+    def run_forward(self, batch: object) -> None:
         """One ordinary forward pass on the whole batch, which is then undone."""
         if count_samples(batch, allow_empty=True):
             with ordinary_runs(self.saved) as run, run():
@@ -183,7 +183,9 @@ class Session:
             ran = Engine("mixed", describe(learned.obstacles))
         return Gradients(rows, tuple(range(n)), losses, ran, "sample", self.params)
 
-    def _vectorized(self, batch: Any, n: int, random_state: RandomState, learned: Plan) -> Result:
+    def _vectorized(
+        self, batch: object, n: int, random_state: RandomState, learned: Plan
+    ) -> Result:
         refuse_scripted(self.saved.found.modules)
         if not learned.refusal:
             try:

@@ -192,7 +192,7 @@ class Taps:
         out = func(input, tapped.spare, padding_idx, **options)
         return self._record(tapped.name, Lookup(), input, out, factors)
 
-    def convolution(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    def convolution(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor | None:
         call = layer_call(func, args, kwargs)
         # Outside a transform each sample may have images of another size.
         if call is None or not isinstance(call.layer, Conv) or not self._level:

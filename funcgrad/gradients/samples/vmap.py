@@ -64,7 +64,7 @@ class VectorizedPass:
         self._device = next(iter(params.values())).device
         self._has_room = self._has_run = False
 
-    def run(self, batch: Any, n: int, chunk_size: int | None, known: Footprints) -> Result:
+    def run(self, batch: object, n: int, chunk_size: int | None, known: Footprints) -> Result:
         chunks = Chunks(partial(self._chunk, n), self._params, self._draws)
         with _vmap_friendly_kernels(self._saved.found.modules), taking_over, refusing_threads():
             return chunks.run(batch, n, chunk_size, working_budget(self._device), known)
@@ -131,7 +131,7 @@ class VectorizedPass:
                 vars(module)["forward"] = partial(parts.run_module, module, module.forward)
         return closing(parts)
 
-    def _chunk(self, total: int, batch: Any, n: int, budget: float) -> Chunk:
+    def _chunk(self, total: int, batch: object, n: int, budget: float) -> Chunk:
         # Flat tuples cross the transforms fastest. This says whose each tensor is.
         owners: list[tuple[str, Kind | None, int]] = []
         builder, footprints = RowBuilder(self._params, n), []

@@ -44,7 +44,7 @@ class _Batches:
         return (group.tolist() for group in self.groups)
 
 
-def unprepared(loader: Iterable[Any]) -> Iterable[Any]:
+def unprepared(loader: Iterable[object]) -> Iterable[object]:
     """The DataLoader inside one that accelerate or Trainer prepared. It would only move batches."""
     inner: Any = getattr(loader, "base_dataloader", None)
     return inner if _batch_sampler(inner) is not None else loader
@@ -75,12 +75,12 @@ def _is_accelerates(item: object) -> bool:
     return type(item).__module__.startswith("accelerate.")
 
 
-def _unsharded(sampler: Any) -> Any:
+def _unsharded(sampler: object) -> object:
     """accelerate's shards cover the data set only if its own loader has made all shuffle alike."""
     return getattr(sampler, "batch_sampler", sampler) if _is_accelerates(sampler) else sampler
 
 
-def _disposable(sampler: Any) -> Any:
+def _disposable(sampler: object) -> Any:
     """accelerate's sampler counts its passes to seed the next, so a copy of it is run."""
     if not (_is_accelerates(sampler) or type(sampler) is BatchSampler):
         return sampler

@@ -53,7 +53,7 @@ def nonfinite(context: RunContext) -> Iterator[list[Origin]]:
     rows = SampleRows(context.inputs)
     grads: list[Origin] = []
 
-    def note_batch(tensors: Any) -> None:
+    def note_batch(tensors: object) -> None:
         for tensor in _nonfinite(tensors):
             origin = origins.get(tensor.untyped_storage(), Origin())
             if origin.is_unknown:

@@ -87,8 +87,12 @@ class SampleRows:
         self._are_numbers_sure = True
 
     def around_module(
-        self, module: nn.Module, arguments: Any, run: Callable[[], Any], note: Callable[..., None]
-    ) -> Any:
+        self,
+        module: nn.Module,
+        arguments: object,
+        run: Callable[[], object],
+        note: Callable[..., None],
+    ) -> object:
         """`note` gets the tensors of each new micro-batch."""
         is_outermost = not self._depth and running_node() is None and not transform_level()
         if is_outermost and torch.is_grad_enabled():
@@ -159,7 +163,7 @@ class SampleRows:
                 return _Axis(layout.micro_batch, dim, run)
         return None
 
-    def follow(self, op: Op, result: Any) -> None:
+    def follow(self, op: Op, result: object) -> None:
         """After an op that is no view."""
         node = running_node()
         self._backward_has_run |= node is not None

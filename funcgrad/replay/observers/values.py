@@ -264,7 +264,7 @@ class ValueLog:
             site.sample = merged([site.sample, self._unmerged.pop(key)])
             site.calls += 1
 
-    def _backward(self, call: EngineCall) -> Any:
+    def _backward(self, call: EngineCall) -> object:
         roots, run = call.roots, call.run
         if self._paused or transform_level():
             return run()

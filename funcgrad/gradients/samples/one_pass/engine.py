@@ -50,7 +50,7 @@ class OnePass:
         self._device = next(iter(params.values())).device
         self._has_run = False
 
-    def run(self, batch: Any, n: int, chunk_size: int | None, known: Footprints) -> Result:
+    def run(self, batch: object, n: int, chunk_size: int | None, known: Footprints) -> Result:
         if transform_level():
             raise Unsupported("the call is inside another transform")
         for name, parameter in self._params.items():
@@ -62,7 +62,7 @@ class OnePass:
         with refusing_threads(), no_checkpoints, quiet_vmap(), eager():
             return chunks.run(batch, n, chunk_size, one_pass_budget(self._device), known)
 
-    def _chunk(self, batch: Any, n: int, budget: float) -> Chunk:
+    def _chunk(self, batch: object, n: int, budget: float) -> Chunk:
         if self._has_run:
             rewind(self._saved)
         self._has_run = True
@@ -84,7 +84,7 @@ class OnePass:
                 table[key] = tensor.detach()
         return table
 
-    def _forward(self, mode: OnePassMode, level: BatchLevel, batch: Any) -> Tensor:
+    def _forward(self, mode: OnePassMode, level: BatchLevel, batch: object) -> Tensor:
         def one_sample(column: Any) -> Any:
             if not is_batchable(column):
                 return Unbatchable()

@@ -29,31 +29,36 @@ class Kernels:
         self.drew = False
         """Whether the code has got random numbers that it might branch on."""
 
-    def _draw(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def _draw(self, func: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         result: Tensor = self._level.outside(self._draws.watch, func, args, kwargs)
         return result
 
     def dropout(
-        self, func: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+        self,
+        func: Callable[..., Any],
+        input: Tensor,
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
     ) -> Tensor | None:
         if not training or not p or (inplace and not is_transformed(input)):
             return None
         out = self._draw(func, self._level.show(input), p, True, inplace)
         return input if inplace else self._level.hide(out)
 
-    def noise_like(self, func: Any, input: Tensor, **options: Any) -> Tensor | None:
+    def noise_like(self, func: Callable[..., Any], input: Tensor, **options: Any) -> Tensor | None:
         self.drew = True
         return self._level.hide(self._draw(func, self._level.show(input), **options))
 
     def attention(
         self,
-        func: Any,
+        func: Callable[..., Any],
         query: Tensor,
         key: Tensor,
         value: Tensor,
         attn_mask: Tensor | None = None,
         dropout_p: float = 0.0,
-        *rest: Any,
+        *rest: object,
         **options: Any,
     ) -> Tensor | None:
         """The samples join the first dim, or become it where a sample has no dim to spare."""
@@ -82,7 +87,9 @@ class Kernels:
             out = level.outside(partial(func, *inputs, **options))
         return level.hide(out.view(level.n, query.shape[0], *out.shape[1:]) if joins else out)
 
-    def cross_entropy(self, _: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    def cross_entropy(
+        self, _: object, input: Tensor, target: Tensor, **options: object
+    ) -> Tensor | None:
         if any(options[name] is not None for name in ("weight", "size_average", "reduce")):
             return None
         if input.ndim < 2 or target.shape != (input.shape[0], *input.shape[2:]):

@@ -82,7 +82,7 @@ class OnePassMode(StatelessMode):
         return Footprint(self._bytes // self._samples.n, self._largest // self._samples.n)
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in METADATA:
@@ -106,14 +106,16 @@ class OnePassMode(StatelessMode):
         if size and not fits(self._bytes, self._largest, self._budget):
             raise OverBudget
 
-    def _batched(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _batched(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         """PyTorch's batching rule turns the op into one on all samples, on the ordinary graph."""
         args, kwargs = self._arguments(func, args, kwargs)
         return REWRITES.get(func, func)(*args, **kwargs)
 
     def _arguments(
-        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[list[object], dict[str, object]]:
         swapped = self.swapped(args)
         if kwargs:
             kwargs = dict(zip(kwargs, self.swapped(kwargs.values()), strict=True))
@@ -155,7 +157,9 @@ class OnePassMode(StatelessMode):
         """False where the code differentiates or vectorizes something itself."""
         return self.at_own_level() and not in_forward_mode()
 
-    def _layer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _layer(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         self._refuse_hidden_writes(func, args, kwargs)
         call = layer_call(func, args, kwargs) if self._is_ordinary() else None
         if call is None or not (_is_shared(call.weight) and _is_shared(call.bias)):
@@ -193,7 +197,9 @@ class OnePassMode(StatelessMode):
         self.taps.append(Tap(layer, x, version(x), GradientEdge(out.grad_fn, 0), *names))
         return out
 
-    def _kernel(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _kernel(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         result = None
         if self._is_ordinary():
             args, kwargs = self._arguments(func, args, kwargs)
@@ -202,11 +208,15 @@ class OnePassMode(StatelessMode):
             self._refuse(func, args, kwargs)  # Its fused kernels lack batching rules.
         return _NO_RULE if result is None else result
 
-    def _attention_module(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _attention_module(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         with self:
             return multi_head_attention(*args, **kwargs)
 
-    def _transpose(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _transpose(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         """`x @ weight.T` is a layer too."""
         selected = None if kwargs else self._selected.get(id(args[0]))
         if selected is None or args[0].ndim != 2 or not torch.is_grad_enabled():
@@ -217,36 +227,48 @@ class OnePassMode(StatelessMode):
         self._selected[id(view)] = _Selected(selected.name, not selected.transposed, view)
         return view
 
-    def _cast(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _cast(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         """A cast that changes nothing, or that only takes a parameter's dtype, is no use of it."""
         if id(args[0]) not in self._selected:
             return func(*self.swapped(args[:1]), *args[1:], **kwargs)
         return args[0] if func(*args, **kwargs) is args[0] else _NO_RULE
 
-    def _without_gradient(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _without_gradient(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         with torch.no_grad():
             return self._batched(func, args, kwargs)
 
-    def _requires_grad(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _requires_grad(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, object]
+    ) -> Any:
         """A batched tensor always says no."""
         return physical(args[0])[0].requires_grad if self.at_own_level() else self._refuse(func)
 
-    def _bool(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _bool(
+        self, func: Callable[..., object], args: Sequence[Any], kwargs: dict[str, object]
+    ) -> Any:
         if calling_package() != "transformers":
             return _NO_RULE
         return common_branch(self.swapped(args)[0], self._kernels.drew)
 
-    def _refuse_hidden_writes(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _refuse_hidden_writes(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         if kwargs.get("max_norm") is not None or kwargs.get("training"):
             self._refuse(func)
         return _NO_RULE
 
-    def _exposes_memory(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _exposes_memory(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         """A write through NumPy or a pointer would reach the user's weights unseen."""
         self._guard(self.swapped(args))
         return _NO_RULE
 
-    def _refuse(self, func: Any, *_: Any) -> Any:
+    def _refuse(self, func: Callable[..., object], *_: object) -> object:
         owner = getattr(func, "__self__", None)  # That of a property's getter or setter.
         name = getattr(owner, "__name__", None) if _is_property(func) else None
         raise Unsupported(f"the loss uses {name or getattr(func, '__name__', func)}")
@@ -256,11 +278,11 @@ def _is_shared(tensor: Tensor | None) -> bool:
     return tensor is None or (type(tensor) in PLAIN_TYPES and not is_transformed(tensor))
 
 
-def _is_property(func: Any) -> bool:
+def _is_property(func: Callable[..., object]) -> bool:
     return getattr(func, "__name__", None) in ("__get__", "__set__", "__delete__")
 
 
-def _getters(*names: str) -> list[Any]:
+def _getters(*names: str) -> list[object]:
     return [getattr(Tensor, name).__get__ for name in names]
 
 
@@ -303,7 +325,7 @@ _RULES: dict[Any, _Rule] = {
 
 
 @lru_cache(maxsize=4096)
-def _rule_for(func: Any) -> _Rule | None:
+def _rule_for(func: Callable[..., object]) -> _Rule | None:
     sets_property = _is_property(func) and func.__name__ != "__get__"
     wrong = getattr(func, "__name__", "").partition(".")[0] in _WRONG_DERIVATIVE
     return OnePassMode._refuse if sets_property or wrong or is_custom_op(func) else _RULES.get(func)
