@@ -58,13 +58,14 @@ class Script:
     first_run: Step = field(init=False)
     _seconds: float = 0.0
 
-    def run_first(self, weights: Sequence[Weights] = (), feeds: Sequence[Feed] = ()) -> None:
+    def run_first(
+        self, weights: Sequence[Weights] = (), feeds: Sequence[Feed] = (), purpose: str = "as it is"
+    ) -> None:
         """The script as it is. This records its steps, and keeps their samples and weights."""
         setting, began = self.setting, time.monotonic()
         plan = Plan(setting.step, Request(), setting.through, 0, feeds, weights)
         keeps_history = self.has_reference or self.checkpoints is not None or bool(self.base)
         plan = replace(plan, keeps_history=keeps_history, checkpoints=self.checkpoints)
-        purpose = "from the checkpoint" if self.base else "as it is"
         if self.checkpoints is not None:
             purpose += f", until it has written {' or '.join(self.checkpoints) or 'a checkpoint'}"
         self.checkpoints = self.checkpoint = None

@@ -191,7 +191,7 @@ def _go_to_the_first_nan(script: Script) -> list[str]:
     if not bad or min(bad) == script.setting.step:
         return []
     script.setting = replace(script.setting, step=min(bad), through=min(bad))
-    script.run_first()
+    script.run_first(purpose="up to its first NaN or infinity")
     return [words.EARLIER_STEP.format(step=min(bad))]
 
 
@@ -254,7 +254,7 @@ def _described(
     if any(not row.norm for row in report.parameters.values() if row.allowed is not None):
         unchecked += [words.ZERO_WEIGHTS] * (scripts[0].setting.step == 1)
     is_coupled = any(c.code == "sample_coupling" for c in (*report.causes, *report.warnings))
-    runs = " and ".join(words.counted(script.runs, "run") for script in scripts)
+    runs = words.counted(next(scripts[0].setting.numbers) - 1, "run")  # Of all commands.
     return replace(
         report,
         audited=f"{audited}.",

@@ -44,7 +44,7 @@ def resumed(script: Script, launcher: Launcher) -> tuple[Outcome, list[str]]:
     setting = replace(script.setting, step=1, through=STEPS_AFTER)
     second = Script(launcher, setting, "the second command", base=script.checkpoint.name)
     try:
-        second.run_first()
+        second.run_first(purpose="from the checkpoint")
     except ScriptError as error:
         return Outcome(claim="resume fails", is_skipped=True), [*notes, str(error)]
     ranks = paired_histories(second.first_run, unbroken)

@@ -39,7 +39,7 @@ class Where(NamedTuple):
 
     def __str__(self) -> str:
         text = f"{self.line} in {self.function}" if self.function else self.line
-        return f"{text}, from {self.script_line}" if self.script_line else text
+        return f"{self.script_line}, via {text}" if self.script_line else text
 
 
 def here() -> Where:

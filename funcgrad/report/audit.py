@@ -8,14 +8,17 @@ from funcgrad.report.fields import Verdict
 
 ALLOWED = "{code}, which was allowed: {where}."
 REQUIRED = "the check `{name}` was asked for, and had to be skipped."
-DROPOUT = "The effect of dropout in the float64 runs, where it was off. The first run had it on."
+DROPOUT = (
+    "The effect of dropout on the comparison in float64, which ran with dropout off. The other "
+    "checks had it on."
+)
 DRAWS = (
-    "The effect of dropout and other random numbers in the float64 runs, where they were off or "
-    "fixed. The first run had the script's own."
+    "The effect of dropout and other random numbers on the comparison in float64, which ran with "
+    "them off or fixed. The other checks had the script's own."
 )
 ZERO_WEIGHTS = (
-    "Gradients that are zero in step 1, against float64. If they only grow later, as a fresh "
-    "LoRA's do, use --step 3."
+    "Whether gradients that are zero in step 1 grow later, as some of a fresh LoRA's do. If so, "
+    "--step 3 checks them."
 )
 BATCH_NORM = (
     "{where} normalises with the statistics of its batch, so each sample's loss depends on the "

@@ -1,5 +1,7 @@
 """The words for what regrouping finds: each claim's sentence, then its remedy if it has one."""
 
+from funcgrad.report.step_claims import SUM_THE_TERMS
+
 CLAIMS: dict[str, tuple[str, ...]] = {
     "in the data set": ("In the data set, that is {items}.",),
     "depends on its place": (
@@ -11,8 +13,7 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     "uneven means": (
         "each of the {count} {pieces} takes its own mean and they count equally, but they hold "
         "{counts:long} {what}.",
-        "Sum the terms without taking means, and divide once by the whole step's {total:.7g} "
-        "{what}, counted over all micro-batches and ranks.",
+        SUM_THE_TERMS,
     ),
     "mean term": ("That mean is one term of the loss.",),
     "counts close the loss": ("Weighted by those counts, the losses agree.",),

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 _FORMULA = (
-    "Correct the formula for {input}. funcgrad.check_backward(fn, inputs) tests it on a small "
-    "example, without a training run."
+    "Correct the formula for {input}: funcgrad.check_backward(fn, inputs) tests it without a "
+    "training run. Or write the forward with plain PyTorch ops, and let autograd differentiate it."
 )
 _IF_MEANT = "Nothing needs to change if that is meant. Otherwise return the true derivative."
 

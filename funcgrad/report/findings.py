@@ -36,8 +36,9 @@ _LOOK = (
     "that is taken without create_graph=True."
 )
 _SAFE_RANGE = (
-    "Keep that op's input in its safe range, with a clamp, an epsilon or a wider dtype. A branch "
-    "that torch.where or a mask discards still takes part in backward."
+    "Keep the inputs on that line in their safe range, with a clamp, an epsilon or a wider dtype. "
+    "An op that is finite may have a derivative that is not, as sqrt has at 0. A branch that "
+    "torch.where or a mask discards still takes part in backward."
 )
 TEST_IT_ALONE = " funcgrad.check_backward tests it alone."
 COMPARE_FACTORS = "Look for a constant factor in fn's formulas that the reference does not have."

@@ -103,10 +103,16 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "Save and load scaler.state_dict().",
     ),
     "scheduler differs": (
-        "{counter} is {our_count:g} in {route} where it goes on, and {their_count:g} in {other}.",
+        "{counter} is {our_count:g} in {route} at its first step, and {their_count:g} in {other}.",
         _SCHEDULER,
     ),
     "save the place": ("", _SKIP),
+    "save the generators": (
+        "",
+        "If batches are drawn at random, save the generators' states, such as "
+        "torch.get_rng_state(), and set them just before training goes on. Otherwise save the "
+        "place in the data, and go on from there.",
+    ),
     "save the scheduler": ("", "Save what the rate is computed from, such as the step's number."),
 }
 

@@ -2,6 +2,19 @@
 
 _ALLOW_SCALE = " If that factor is meant, use --allow scale."
 _CLIP_LAST = "Clip once, just before optimizer.step(): after the last backward pass, "
+SUM_THE_TERMS = (
+    "Sum the terms without taking means, and divide once by the whole step's {total:.7g} {what}, "
+    "counted over all micro-batches and ranks."
+)
+_SUM_OVER_RANKS = (
+    "Sum the terms without taking means, and divide by the whole step's {total:.7g} {what}: "
+    "all-reduce that count first. Then multiply by the number of ranks, since their gradients are "
+    "averaged."
+)
+_UNDO_DIVISION = (
+    " accelerate's backward(), Lightning and DeepSpeed divide by the accumulation steps, so under "
+    "those also multiply by {batches}."
+)
 
 CLAIMS: dict[str, tuple[str, ...]] = {
     # data
@@ -61,8 +74,8 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     "too small, micro-batches": (
         "It is divided by the {batches} micro-batches once too often.",
         "Divide once. accelerate's backward(), Lightning and DeepSpeed already divide by the "
-        "accumulation steps, and a loss that is divided by the whole step's count needs no other "
-        "divisor." + _ALLOW_SCALE,
+        "accumulation steps: under those, remove your own division, or multiply the loss by "
+        "{batches} if it is divided by the whole step's count." + _ALLOW_SCALE,
     ),
     "too small, ranks": (
         "It is divided by the {ranks} ranks once too often.",
@@ -79,12 +92,9 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "count {factors:long} times.",
         "Average instead: divide by the number of ranks where the gradients are all-reduced.",
     ),
-    "times ranks": (
-        "",
-        "Sum the terms without taking means, and divide by the whole step's {total:.7g} {what}: "
-        "all-reduce that count first. Then multiply by the number of ranks, since their gradients "
-        "are averaged.",
-    ),
+    "times ranks": ("", _SUM_OVER_RANKS),
+    "library divides": ("", SUM_THE_TERMS + _UNDO_DIVISION),
+    "library divides, times ranks": ("", _SUM_OVER_RANKS + _UNDO_DIVISION),
     "other weights": (
         "this {term} is scaled differently in each of the {count} {pieces}: relative to the "
         "largest, by {weights:rates}.",
@@ -164,7 +174,8 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "no optimizer": (
         "backward gives gradients to {names:list}, which no optimizer holds.",
-        "Give them to the optimizer, or freeze them with requires_grad_(False).",
+        "If they are meant to be learnt, give them to the optimizer. If they are constants, freeze "
+        "them with requires_grad_(False), which leaves training as it is now.",
     ),
     "dropped": (
         "an optimizer holds tensors that get no gradient and are in no module, of shape "
@@ -180,9 +191,15 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     # ranks
     "unsynced": (
         "the ranks hand different gradients for {names:list} to their optimizers, up to "
-        "{gap:.1e} apart, so their copies of the model drift apart.",
+        "{gap:percent} apart, so their copies of the model drift apart.",
         "Call the wrapped model and not its .module, run the last backward pass outside no_sync(), "
         "and all-reduce the gradients of parameters that the wrapper does not hold.",
+    ),
+    "never reduced": ("No all-reduce of them was seen in or after this line's backward pass.",),
+    "reduced too early": (
+        "The last all-reduce comes after {reduced} of the step's {passes} backward passes.",
+        "All-reduce after the step's last backward pass. With DDP, run that micro-batch's forward "
+        "and backward outside no_sync().",
     ),
     "copies differ": (
         "the ranks combine their gradients, but compute them at different weights.",

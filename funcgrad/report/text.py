@@ -75,7 +75,7 @@ def loss_table(report: Fields) -> Table:
 
 
 def loss_legend(report: Fields) -> str:
-    text = "A weight of 1 is a plain mean over all of the step's entries, such as its tokens."
+    text = "A term's weight is that of all its entries, such as tokens, together: 1 for a mean."
     if any(term.share is None for term in report.losses):
         text += " Shares are measured in the first step, where a graph can be run again."
     return text

@@ -126,15 +126,19 @@ def _own_means(term: StepTerm, counted: Sequence[Occurrence]) -> Finding:
         is_weighted = any(own.term.size != own.term.count for own in counted)
         what = "in class weights" if is_weighted else "target tokens"
     facts = {"count": len(sizes), "pieces": _pieces(term), "counts": sizes, "what": what}
-    claims = ["uneven means", *["times ranks"] * (term.applied.ranks > 1)]
+    facts |= {"total": sum(sizes), "batches": term.micro_batches}
+    remedy = []
+    if term.micro_batches > 1 and counted[0].own.where.script_line:  # A library calls backward.
+        remedy.append("library divides")
+    if term.applied.ranks > 1:
+        remedy.append("times ranks")
+    claims = ("uneven means", ", ".join(remedy)) if remedy else ("uneven means",)
     # Images of several sizes, with as many in each micro-batch: then each image weighs the same.
     shapes = [own.term.shape for own in counted]
     is_dense = all(math.prod(own.term.shape) == own.term.count for own in counted)
     are_images = is_dense and len({shape[:1] for shape in shapes}) == 1 and len(shapes[0]) > 3
     where = str(term.first.where)
-    return Finding(
-        "weighting", where, tuple(claims), facts | {"total": sum(sizes)}, None, are_images
-    )
+    return Finding("weighting", where, claims, facts, None, are_images)
 
 
 def _warnings(rank: Recording) -> Iterator[Finding]:

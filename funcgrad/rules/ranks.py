@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from funcgrad.report.tables import listing
 from funcgrad.rules.recording import Recording, gap, norm
@@ -27,12 +28,35 @@ def check(ranks: Sequence[Recording]) -> Outcome:
     for updates in zip(*(rank.updates for rank in ranks), strict=False):
         copies = {k: own for k, own in copies_of(updates).items() if k not in split}
         compared |= copies.keys()
-        findings += apart(copies, math.sqrt(max(update.unit for update in updates)))
+        differing = apart(copies, math.sqrt(max(update.unit for update in updates)))
+        findings += [_with_unreduced_pass(own, ranks[0], updates[0]) for own in differing]
     found = first_of_each(findings)[:1]  # Once the weights differ, all else follows.
     facts = {"ranks": len(ranks), "names": split}
     if not compared:
         return Outcome(found, "no replicas", facts, is_skipped=not found)
     return Outcome(found, "some ranks agree" if split else "ranks agree", facts)
+
+
+def _with_unreduced_pass(finding: Finding, rank: Recording, update: Update) -> Finding:
+    """Gradients that differ are placed at the last backward pass that no all-reduce has covered."""
+    if finding.claims != ("unsynced",):
+        return finding
+    name = finding.facts["names"][0]
+    shares = [share for own in update.received if name in own.names for share in own.shares]
+    unreduced = [
+        share.number
+        for share in shares
+        if not any(rank.writes[number].kind in ("sum", "mean") for number in share.writes)
+    ]
+    if not unreduced:
+        return finding
+    reduced = len(shares) - len(unreduced)
+    return replace(
+        finding,
+        where=str(rank.passes[max(unreduced)].where) or finding.where,
+        claims=("unsynced", "reduced too early" if reduced else "never reduced"),
+        facts={**finding.facts, "reduced": reduced, "passes": len(shares)},
+    )
 
 
 def copies_of(updates: Sequence[Update]) -> Copies:

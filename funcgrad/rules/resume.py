@@ -42,7 +42,7 @@ def check(ranks: Sequence[tuple[History, History]], seen_at: int, tolerance: flo
         if pairs:
             lost = [*_not_restored(*pairs[0], theirs[0], terms)]
             result = same_steps.check([_same_trials(*pair) for pair in pairs], theirs, terms)
-            findings = [_placed(own, rank) for own in _together(lost, result)]
+            findings = [_placed(own, rank, theirs) for own in _together(lost, result)]
             claim = "resumes, at random" if result.diverged else "resumes"
             facts = {"steps": result.span if result.steps else f"step {origin.number}"}
             outcomes.append(Outcome(tuple(findings), claim, facts))
@@ -60,9 +60,11 @@ def _same_trials(ours: TakenStep, theirs: TakenStep) -> tuple[TakenStep, TakenSt
     return replace(ours, updates=updates), theirs
 
 
-def _placed(finding: Finding, rank: int) -> Finding:
+def _placed(finding: Finding, rank: int, unbroken: History) -> Finding:
     if finding.claims[0] in _OF_THE_DATA:
-        finding = replace(finding, claims=(*finding.claims, "save the place"))
+        has_loader = any(step.batch is not None for step in unbroken)
+        remedy = "save the place" if has_loader else "save the generators"
+        finding = replace(finding, claims=(*finding.claims, remedy))
     return replace(finding, where=f"{finding.where}, on rank {rank}") if rank else finding
 
 

@@ -44,7 +44,7 @@ class Terms:
 @dataclass
 class Result:
     findings: list[Finding] = field(default_factory=list)
-    """Any warnings, then at most one fault."""
+    """Any warnings, then at most one fault. With `same_samples`, one of the data may come first."""
     steps: list[int] = field(default_factory=list)
     """Those that were compared."""
     diverged: tuple[int, str] | None = None
@@ -163,9 +163,13 @@ class _Comparison:
             return None  # The gradients agree, so they are the same samples in another form.
         if not is_meant:
             own, is_fault = other_samples(ours, theirs, self._earlier)
-            if is_fault:
+            if not is_fault:
+                self._warn(ours, theirs, own)
+            elif self._terms.same_samples:
+                # A checkpoint often lacks more than one thing, and the rates can still be compared.
+                self._result.findings.append(self._finding(ours, theirs, own))
+            else:
                 return self._finding(ours, theirs, own)
-            self._warn(ours, theirs, own)
         self._has_same_samples = False
         self._part(theirs, "other samples")
         return None

@@ -89,7 +89,7 @@ def test_the_events_show_what_regrouping_cannot():
         assert codes(report) == [code]
         assert report.checks["regrouping"].status != "failed"
     assert "only their order" in unchecked(report)
-    assert "dropout in the float64 runs" in unchecked(report)
+    assert "ran with dropout off" in unchecked(report)
 
 
 def class_weights(model, x, y):

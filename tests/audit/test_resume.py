@@ -87,6 +87,7 @@ def audited(**options):
     assert sorted(os.listdir()) == before
     assert sum("the second command" in line for line in starts) <= 1
     assert not report.ok or sum("the script" in line for line in starts) <= 3
+    assert report.evidence.startswith(f"{sum(line.startswith('run ') for line in starts)} run")
     return report
 
 
@@ -133,9 +134,9 @@ def test_a_correct_resume(options, steps):
         ("lost buffers", "'1.running_mean' and '1.running_var' as they were before"),
         ("lost moments", "'exp_avg' and 'exp_avg_sq'"),
         ("rounded moments", "rounded to bfloat16"),
-        ("lost scheduler", "last_epoch is 0 in the resumed run where it goes on, and 5"),
+        ("lost scheduler", "last_epoch is 0 in the resumed run at its first step, and 5"),
         ("lost steps of a staircase", "StepLR.last_epoch is 0"),
-        ("scheduler ahead", "last_epoch is 6 in the resumed run where it goes on, and 5"),
+        ("scheduler ahead", "last_epoch is 6 in the resumed run at its first step, and 5"),
         ("lost scale", "the loss scale is 256 in the resumed run, and 512"),
         ("data again", "in step 6, the resumed run starts its data again"),
         ("skips a batch", "the samples that the unbroken run has in step 7"),
@@ -154,6 +155,40 @@ def test_shuffled_data_with_and_without_its_place():
     assert audited(shuffle=True, saves=(17,)).checks["resume"].status == "passed"
     report = audited(bug="data again", shuffle=True, saves=(17,))
     assert "starts its data again" in about_resuming(report.causes)[0]
+
+
+def on_random_batches(resumes=False, loads=()):
+    torch.manual_seed(0)
+    model = nn.Linear(6, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 20)
+    if resumes:
+        saved = torch.load("last.pt")
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        if "scheduler" in loads:
+            scheduler.load_state_dict(saved["scheduler"])
+        if "random" in loads:
+            torch.set_rng_state(saved["random"])
+    for step in range(5 * resumes, 12):
+        model(torch.randn(4, 6)).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        if step == 4:
+            parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+            state = {name: part.state_dict() for name, part in parts.items()}
+            torch.save(state | {"random": torch.get_rng_state()}, "last.pt")
+
+
+def test_one_report_has_the_fixes_for_lost_random_batches_and_a_lost_scheduler():
+    data, rate = funcgrad.audit(on_random_batches, resume=partial(on_random_batches, True)).causes
+    assert "get_rng_state" in data.remedy
+    assert "epoch" not in data.remedy
+    assert "0.01 in the resumed run, and 0.035 in the unbroken run" in rate.message
+    assert "scheduler.state_dict()" in rate.remedy
+    fixed = partial(on_random_batches, True, ("scheduler", "random"))
+    assert funcgrad.audit(on_random_batches, resume=fixed).checks["resume"].status == "passed"
 
 
 @pytest.mark.parametrize(

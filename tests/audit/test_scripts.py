@@ -57,7 +57,7 @@ def test_a_plain_loop_that_clips_scaled_gradients():
 def test_hugging_face_trainers(trainer):
     good = audit(f"python hugging_face.py --trainer {trainer}")
     assert_passes(good, "8 samples in 2 micro-batches", "bfloat16")
-    assert "dropout in the float64 runs" in unchecked(good)
+    assert "ran with dropout off" in unchecked(good)
     bad = audit(f"python hugging_face.py --trainer {trainer} --bug mean")
     # Trainer leaves the division to a loss that is handed `num_items_in_batch`.
     assert (bad.verdict, codes(bad)) == ("mismatch", ["scale", "weighting"]), bad

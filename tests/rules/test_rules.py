@@ -114,6 +114,14 @@ def test_loss_over_ranks():
     assert found("loss", *ranks(mean(3, 3 / 8), mean(5, 5 / 8), 1 / 2)) == ["too small"]
 
 
+@pytest.mark.parametrize("script_line", ["", "train.py:2"])
+def test_the_fix_for_uneven_means_undoes_a_librarys_division(script_line):
+    *passes, step = accumulated(mean(3, 1 / 2), mean(5, 1 / 2))
+    passes = [replace(own, where=Where("a.py:7", script_line=script_line)) for own in passes]
+    (finding,) = RULES["loss"]([Recording([*passes, step])]).findings
+    assert ("also multiply by 2" in worded(finding).remedy) == bool(script_line)
+
+
 def test_loss_warnings():
     step = accumulated(mean())
     assert found("loss", [UnusedLoss(at(3), at(4)), *step]) == ["?unused loss"]
@@ -240,6 +248,24 @@ def test_ranks():
     assert found("ranks", replica(), replica(after=0.5)) == ["updates differ"]
     assert found("ranks", replica(), replica(weight=3.0)) == ["copies differ"]
     assert found("ranks", replica(communicates=True), replica(3.0, 2.0, communicates=True)) == []
+
+
+@pytest.mark.parametrize(
+    ("events", "shares", "where", "words"),
+    [
+        ([write(1, "sum", 1)], [(1, 1), 2], "train.py:2", "after 1 of the step's 2 backward"),
+        ([], [1, 2], "train.py:2", "No all-reduce"),
+        ([write(1, "sum", 1, 2)], [(1, 1), (2, 1)], "'w'", "drift apart."),
+    ],
+)
+def test_the_pass_that_no_all_reduce_covers_is_named(events, shares, where, words):
+    def rank(gradient):
+        step = update(*shares, replicas=replica(gradient=gradient)[-1].replicas)
+        return Recording([backward(1), backward(2), *events, step])
+
+    (finding,) = RULES["ranks"]([rank(1.0), rank(1.1)]).findings
+    assert worded(finding).where == where
+    assert words in worded(finding).message
 
 
 def test_data():
