@@ -13,7 +13,8 @@ _SUM_OVER_RANKS = (
 )
 _UNDO_DIVISION = (
     " accelerate's backward(), Lightning and DeepSpeed divide by the accumulation steps, so under "
-    "those also multiply by {batches}."
+    "those also multiply by {batches}. Hugging Face's Trainer only needs a compute_loss_func that "
+    "divides the sum by num_items_in_batch."
 )
 
 CLAIMS: dict[str, tuple[str, ...]] = {

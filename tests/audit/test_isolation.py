@@ -1,4 +1,4 @@
-"""In each tier, a script sees its own writes, and neither the user nor the next start does."""
+"""In each tier, a script sees its own writes, and neither the user nor the next run does."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ import funcgrad
 from funcgrad.auditing.isolation import machine
 from funcgrad.auditing.isolation.changes import freeze, written
 from funcgrad.auditing.launch.command import Command
-from tests.audit.tiers import PRELUDE, contents, starts
+from tests.audit.tiers import PRELUDE, contents, runs
 
 ROOT = Path(funcgrad.__file__).parent.parent
 OLD = "a month of training"
@@ -106,7 +106,7 @@ def tier(request, folders, monkeypatch):
 def audit(tier, folders):
     """It also checks that nothing was changed, and that nothing is left."""
     before = contents(folders)
-    with starts() as session:
+    with runs() as session:
         yield session
     assert contents(folders) == before
     assert not list((folders.parent / "t").iterdir())
@@ -120,7 +120,7 @@ def really(code, folders):
     return subprocess.check_output(command, cwd=copy / "project", env=variables, text=True)
 
 
-def test_a_script_sees_what_it_would_without_isolation_and_so_does_the_next_start(audit, folders):
+def test_a_script_sees_what_it_would_without_isolation_and_so_does_the_next_run(audit, folders):
     expected = really(LISTING + CHANGES + LISTING, folders)
     assert audit.run(LISTING + CHANGES + LISTING) == expected
     assert audit.run(LISTING + CHANGES + LISTING) == expected
@@ -144,7 +144,7 @@ def test_a_write_past_the_replaced_functions_is_refused_with_the_way_out(audit, 
 
 
 def test_writable_paths_are_really_written(tier, folders):
-    with starts() as session:
+    with runs() as session:
         code = "os.system('touch out/new'); os.remove('config.json'); os.remove('out/last.pt')"
         session.run(code, writable=[folders / "project/out"])
     assert sorted(os.listdir("out")) == ["new", "step-9"]
@@ -227,9 +227,9 @@ time.sleep(60)
 """
     code = f"""
 from funcgrad.auditing.isolation import machine
-from tests.audit.tiers import starts
+from tests.audit.tiers import runs
 machine.best_tier = lambda: {tier!r}
-with starts() as session: session.run({script!r}, writable=[{str(pids)!r}])
+with runs() as session: session.run({script!r}, writable=[{str(pids)!r}])
 """
     variables = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, "-c", code], env=variables) as process:
@@ -241,10 +241,10 @@ with starts() as session: session.run({script!r}, writable=[{str(pids)!r}])
 
 
 def in_a_namespace(code, *wrapper):
-    """Run code that uses `starts` in a process of its own, under a command such as unshare."""
+    """Run code that uses `runs` in a process of its own, under a command such as unshare."""
     if not shutil.which(wrapper[0]) or subprocess.run([*wrapper, "true"]).returncode:
         pytest.skip(f"{wrapper[0]} cannot be used here")
-    code = f"from tests.audit.tiers import starts\n{PRELUDE}\n{code}"
+    code = f"from tests.audit.tiers import runs\n{PRELUDE}\n{code}"
     variables = os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.check_output([*wrapper, sys.executable, "-c", code], env=variables, text=True)
 
@@ -254,8 +254,8 @@ def test_mounts_inside_the_working_folder_are_private_too(folders):
         pytest.skip("this system has no view")
     script = "os.system('echo new > out/old; echo new > config.json; cat out/old config.json')"
     audit = f"""
-from tests.audit.tiers import starts
-with starts() as session: print(session.run({script!r}), end="")
+from tests.audit.tiers import runs
+with runs() as session: print(session.run({script!r}), end="")
 """
     code = f"""
 subprocess.run("mount -t tmpfs scratch out && echo old > out/old", shell=True, check=True)
@@ -273,7 +273,7 @@ def test_a_file_of_another_group_is_saved_over_without_the_view(folders):
         pytest.skip("it takes root to make such a file, and both tiers")
     os.chown("config.json", 0, 12345)
     script = "Path('config.json').write_text('new'); print(Path('config.json').read_text())"
-    code = f"with starts() as session: print(session.run({script!r}), end='')"
+    code = f"with runs() as session: print(session.run({script!r}), end='')"
     without_rights = ["setpriv", "--bounding-set=-all,+setfcap", "--inh-caps=-all"]
     assert in_a_namespace(code, *without_rights) == "new\n"
     assert Path("config.json").read_text() == OLD
@@ -314,7 +314,7 @@ for name in ("SLURM_PROCID", "PMI_RANK", "OMPI_COMM_WORLD_RANK"):
         draw = "import random; print(random.random())"
         subprocess.run([sys.executable, "-c", draw], env=variables)
 """
-    with starts() as session:
+    with runs() as session:
         draws = session.run(code).split()
     assert draws == draws[:2] * 3
     assert draws[0] != draws[1]

@@ -1,4 +1,4 @@
-"""Starts of small scripts in each tier of isolation. No torch is imported, so they are quick."""
+"""Runs of small scripts in each tier of isolation. No torch is imported, so they are quick."""
 
 import sys
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from pathlib import Path
 """
 
 
-class Starts:
+class Runs:
     def __init__(self, folder):
         self._folder, self._numbers = folder, count(1)
 
@@ -43,7 +43,7 @@ class Starts:
 @contextmanager
 def runs():
     with temporary_workspace() as folder:
-        yield Starts(folder)
+        yield Runs(folder)
 
 
 def contents(*folders):
