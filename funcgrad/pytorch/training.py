@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -23,19 +24,48 @@ _FRAMES, _COMPILED = "torch._C._dynamo.eval_frame", "recording compiled modules"
 _SET_STRATEGY = TorchName(f"{_FRAMES}.set_code_exec_strategy", needed_for=_COMPILED)
 _STRATEGY = TorchName(f"{_FRAMES}._FrameExecStrategy", needed_for=_COMPILED)
 _ACTION = TorchName(f"{_FRAMES}._FrameAction", needed_for=_COMPILED)
+_SET_CALLBACK = TorchName(f"{_FRAMES}.set_eval_frame", needed_for=_COMPILED)
 
 
 class _ModuleCall(TorchName):
     @contextmanager
     def wrapped(self, around: Callable[..., object]) -> Iterator[None]:
-        """`torch.compile(model)` compiles `model.__call__`. Let it look through the wrapper."""
-        with super().wrapped(around):
-            if _SET_STRATEGY.exists and _STRATEGY.exists and _ACTION.exists:
-                look_through = _STRATEGY(_ACTION.value.SKIP, _ACTION.value.DEFAULT)
-                passed_on = inspect.getclosurevars(self.value).nonlocals["call"]
-                for function in (self.value, passed_on, around):
-                    _SET_STRATEGY(function.__code__, look_through)
+        """After a graph break, Dynamo must compile the module as it would without the wrapper."""
+        if not all(name.exists for name in (_SET_STRATEGY, _STRATEGY, _ACTION, _SET_CALLBACK)):
+            with super().wrapped(around):
+                yield
+            return
+        hidden = _hidden_from_dynamo(around)
+        with super().wrapped(hidden):
+            look_through = _STRATEGY(_ACTION.value.SKIP, _ACTION.value.DEFAULT)
+            passed_on = inspect.getclosurevars(self.value).nonlocals["call"]
+            for function in (self.value, passed_on, hidden):
+                _SET_STRATEGY(function.__code__, look_through)
             yield
+
+
+def _hidden_from_dynamo(around: Callable[..., object]) -> Callable[..., object]:
+    """`around` runs with Dynamo off, and the original that it calls with Dynamo as it was."""
+    set_callback = _SET_CALLBACK.value
+
+    def hidden(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        callback = None if torch.compiler.is_compiling() else set_callback(None)
+        if callback is None:
+            return around(original, *args, **kwargs)
+
+        def with_dynamo(*args: object, **kwargs: object) -> object:
+            before = set_callback(callback)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                set_callback(before)
+
+        try:
+            return around(with_dynamo, *args, **kwargs)
+        finally:
+            set_callback(callback)
+
+    return hidden
 
 
 MODULE_CALL = _ModuleCall("torch.nn.Module.__call__", needed_for=_RECORDING)
