@@ -27,25 +27,28 @@ _ACTION = TorchName(f"{_FRAMES}._FrameAction", needed_for=_COMPILED)
 _SET_CALLBACK = TorchName(f"{_FRAMES}.set_eval_frame", needed_for=_COMPILED)
 
 
-class _ModuleCall(TorchName):
+class _CallsUsersCode(TorchName):
     @contextmanager
     def wrapped(self, around: Callable[..., object]) -> Iterator[None]:
-        """After a graph break, Dynamo must compile the module as it would without the wrapper."""
-        if not all(name.exists for name in (_SET_STRATEGY, _STRATEGY, _ACTION, _SET_CALLBACK)):
-            with super().wrapped(around):
-                yield
-            return
-        hidden = _hidden_from_dynamo(around)
-        with super().wrapped(hidden):
-            look_through = _STRATEGY(_ACTION.value.SKIP, _ACTION.value.DEFAULT)
-            passed_on = inspect.getclosurevars(self.value).nonlocals["call"]
-            for function in (self.value, passed_on, hidden):
-                _SET_STRATEGY(function.__code__, look_through)
+        with super().wrapped(hidden_from_dynamo(around)):
+            _look_through(self.value)
+            _look_through(inspect.getclosurevars(self.value).nonlocals["call"])
             yield
 
 
-def _hidden_from_dynamo(around: Callable[..., object]) -> Callable[..., object]:
-    """`around` runs with Dynamo off, and the original that it calls with Dynamo as it was."""
+def _look_through(function: Callable[..., object]) -> None:
+    """Dynamo leaves the function's own frame alone, and goes on to compile what that calls."""
+    if _SET_STRATEGY.exists and _STRATEGY.exists and _ACTION.exists:
+        _SET_STRATEGY(function.__code__, _STRATEGY(_ACTION.value.SKIP, _ACTION.value.DEFAULT))
+
+
+def hidden_from_dynamo(around: Callable[..., object]) -> Callable[..., object]:
+    """`around(original, ...)` runs with Dynamo off, and `original` with Dynamo as it was.
+
+    After a graph break, the user's code must be compiled as it would be without the wrapper.
+    """
+    if not _SET_CALLBACK.exists:
+        return around
     set_callback = _SET_CALLBACK.value
 
     def hidden(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
@@ -65,11 +68,12 @@ def _hidden_from_dynamo(around: Callable[..., object]) -> Callable[..., object]:
         finally:
             set_callback(callback)
 
+    _look_through(hidden)
     return hidden
 
 
-MODULE_CALL = _ModuleCall("torch.nn.Module.__call__", needed_for=_RECORDING)
-SCALER_STEP = TorchName("torch.amp.GradScaler.step", needed_for="seeing skipped steps")
+MODULE_CALL = _CallsUsersCode("torch.nn.Module.__call__", needed_for=_RECORDING)
+SCALER_STEP = _CallsUsersCode("torch.amp.GradScaler.step", needed_for="seeing skipped steps")
 TOTAL_NORM = TorchName(
     "torch.nn.utils.clip_grad._get_total_norm", needed_for="seeing a clip that finds no gradients"
 )

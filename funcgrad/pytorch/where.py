@@ -10,7 +10,7 @@ import os
 import sys
 import zlib
 from functools import cache, lru_cache
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 from funcgrad.pytorch.autograd import called_by_autograd_engine, running_node
@@ -20,7 +20,8 @@ _is_users = cache(is_users)
 _DEPTH = 4
 """The frames that tell one loss from another. Further out, a trainer may reach the same loss in
 several ways: Lightning runs a step's last micro-batch inside the optimizer."""
-_Frames = tuple[tuple[CodeType, int], ...]
+_Frames = tuple[tuple[str, int, str], ...]
+"""File, line and function. Code that Dynamo has rewritten may hold constants without a hash."""
 
 
 class Where(NamedTuple):
@@ -73,9 +74,10 @@ def _waits_for_backward(frame: FrameType | None) -> bool:
 def _users_frames(frame: FrameType | None) -> _Frames:
     frames = []
     while frame is not None:
+        code = frame.f_code
         # A tensor subclass passes every call through one line of its own.
-        if _is_users(frame.f_code.co_filename) and not frame.f_code.co_name.startswith("__torch_"):
-            frames.append((frame.f_code, frame.f_lineno))
+        if _is_users(code.co_filename) and not code.co_name.startswith("__torch_"):
+            frames.append((code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
     return tuple(frames)
 
@@ -84,24 +86,22 @@ def _users_frames(frame: FrameType | None) -> _Frames:
 def _where(frames: _Frames) -> Where:
     if not frames:
         return Where()
-    own = [frame for frame in frames if not _package_path(frame[0].co_filename)]
+    own = [frame for frame in frames if not _package_path(frame[0])]
     if own[:1] == list(frames[:1]):  # A package in the user's folder is a library too.
-        own = [frame for frame in own if "/" not in _own_path(frame[0].co_filename)]
+        own = [frame for frame in own if "/" not in _own_path(frame[0])]
     script_line = ""
     if own and own[0] != frames[0]:
-        script_line = _line(*own[0])
+        script_line = _line(*own[0][:2])
     # By text and not by number: `with no_sync(): ... else: ...` repeats the same lines.
-    texts = [
-        linecache.getline(code.co_filename, n).strip() or str(n) for code, n in frames[:_DEPTH]
-    ]
-    function = frames[0][0].co_name
+    texts = [linecache.getline(file, n).strip() or str(n) for file, n, _ in frames[:_DEPTH]]
+    file, number, function = frames[0]
     if function.startswith("<"):  # The module itself, a lambda or a comprehension.
         function = ""
-    return Where(_line(*frames[0]), function, script_line, zlib.crc32(ascii(texts).encode()))
+    return Where(_line(file, number), function, script_line, zlib.crc32(ascii(texts).encode()))
 
 
-def _line(code: CodeType, number: int) -> str:
-    return f"{_package_path(code.co_filename) or _own_path(code.co_filename)}:{number}"
+def _line(filename: str, number: int) -> str:
+    return f"{_package_path(filename) or _own_path(filename)}:{number}"
 
 
 @cache

@@ -31,6 +31,7 @@ from funcgrad.pytorch.training import (
     SCALER_STEP,
     TOTAL_NORM,
     has_step_hooks,
+    hidden_from_dynamo,
     is_batched,
     switch_mode,
 )
@@ -175,7 +176,7 @@ class _Patches:
     def _watched(self, closure: Callable[[], object], optimizer: Optimizer) -> Callable[[], object]:
         calls = 0
 
-        def watched() -> Any:
+        def watched(closure: Callable[[], object]) -> object:
             nonlocal calls
             self._updates.is_inside_optimizer = False
             loss = closure()
@@ -183,7 +184,7 @@ class _Patches:
             calls += 1
             return loss
 
-        return watched
+        return partial(hidden_from_dynamo(watched), closure)
 
     def _hand_over(self, optimizer: Optimizer, call: int) -> None:
         self._updates.hand_over(optimizer, call)

@@ -1,4 +1,6 @@
-"""A graph break inside a module makes Dynamo pass through funcgrad's wrapper of module calls."""
+"""After a graph break, Dynamo meets funcgrad's wrappers on its way to the user's code."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -43,16 +45,46 @@ def test_a_compilers_bug_on_either_side_of_the_break_is_caught(method):
 
 
 def watched(train, model):
-    with funcgrad.watch(model):
+    with funcgrad.watch(model) as watching:
         train()
+    assert len(watching.steps) == 3
 
 
 def audited(train, _):
-    assert funcgrad.audit(train)
+    report = funcgrad.audit(train)
+    assert report
+    assert report.checks["accumulation"].status == "passed", report
+
+
+def compiled_loss(model, optimizer, compile):
+    loss_of = compile(loss_fn)
+
+    def step(x):
+        loss_of(model, x).backward()
+        optimizer.step()
+
+    return step
+
+
+def compiled_closure(model, optimizer, compile):
+    return compile(lambda x: optimizer.step(lambda: loss_fn(model, x).backward()))
+
+
+def compiled_scaler(model, optimizer, compile):
+    scaler = torch.amp.GradScaler("cpu", 4.0)
+
+    def step(x):
+        scaler.scale(loss_fn(model, x)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return compile(step)
 
 
 @pytest.mark.parametrize("observed", [watched, audited])
-def test_the_same_graphs_run_as_without_funcgrad(observed):
+@pytest.mark.parametrize("make_step", [compiled_loss, compiled_closure, compiled_scaler])
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is")
+def test_the_same_graphs_run_as_without_funcgrad(observed, make_step):
     ran, model = [], nn.Sequential(Broken())
 
     def backend(graph, _):
@@ -63,16 +95,15 @@ def test_the_same_graphs_run_as_without_funcgrad(observed):
         return run
 
     def train():
-        compiled = torch.compile(loss_fn, backend=backend)
         optimizer = torch.optim.SGD(model.parameters())
+        step = make_step(model, optimizer, partial(torch.compile, backend=backend))
         for x in torch.randn(3, 5, 4):
-            compiled(model, x).backward()
-            optimizer.step()
+            step(x)
             optimizer.zero_grad()
 
     train()
     expected = ran.copy()
-    assert expected == [("sin",), ("cos",), ("mean",)] * 3
+    assert expected.count(("sin",)) == expected.count(("cos",)) == 3
     ran.clear()
     torch.compiler.reset()
     observed(train, model)
