@@ -80,9 +80,12 @@ class ScriptSource:
         passes = [[record.passes for record in own.records] for own in (step, first)]
         if self.script.calm and not self.label:
             return passes[0] != passes[1]  # Random numbers may go into the model's inputs.
+        # A compiled function hides the calls of the model, which only an eager run then sees.
+        seen = first.inputs if first.inputs.calls else step.inputs
         # A step that uses all its samples may still pad or normalise them with their batch.
-        takes_all = self.label and first.inputs.hold(len(samples_of(first.batches_by_rank)))
-        return passes[0] != passes[1] or not (takes_all or first.inputs.matches(step.inputs))
+        takes_all = self.label and seen.hold(len(samples_of(first.batches_by_rank)))
+        is_same = (first.inputs if self.label else seen).matches(step.inputs)
+        return passes[0] != passes[1] or not (takes_all or is_same)
 
     def step(self, request: Request) -> Step:
         changes = [c for c in request.interventions if c not in self.script.setting.interventions]

@@ -137,6 +137,9 @@ def _regrouped(own: ScriptSource, allowed: Collection[str]) -> Comparison:
     other = ScriptSource(own.script, feeds, "with its samples regrouped")
     if step.run.compilation:
         other.try_eagerly(own)
+        eager = other.eager_step()  # A compiled function hides what the model is given.
+        if eager is not None and eager.inputs.lack(len(regroup.samples_of(step.batches_by_rank))):
+            return Comparison("regrouping", _skipped("partly used"))
     try:
         if not other.step(FLOAT64).has_run or other.run(FLOAT64).doubts:
             return Comparison("regrouping", _skipped("does not repeat"))

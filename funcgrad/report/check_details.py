@@ -85,7 +85,8 @@ _DETAILS = {
     "no gradient": "no parameter has a .grad at the step: it was cleared, or is kept elsewhere, "
     "as with ZeRO 3",
     "collected elsewhere": "the micro-batches' gradients are collected outside .grad",
-    "no model": "the step has neither a module nor an optimizer with which to run it in float64",
+    "no model": "the step's beginning was not seen, since it calls no module outside compiled "
+    "code; with an optimizer, try --step 2",
     "lazy": "lazy modules get their weights during this step; try --step 2",
     "not reached": "the recording ended before the step",
 }

@@ -84,6 +84,7 @@ def compiled_scaler(model, optimizer, compile):
 @pytest.mark.parametrize("observed", [watched, audited])
 @pytest.mark.parametrize("make_step", [compiled_loss, compiled_closure, compiled_scaler])
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is")
+@pytest.mark.slow_after(2)
 def test_the_same_graphs_run_as_without_funcgrad(observed, make_step):
     ran, model = [], nn.Sequential(Broken())
 

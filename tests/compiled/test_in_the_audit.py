@@ -1,11 +1,13 @@
-"""The audit runs a script's compiled code as it is, within its usual number of starts."""
+"""The audit runs a script's compiled code as it is, within its usual number of runs."""
 
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
+import funcgrad
 from tests.audit.loops import audit, classify, language, network
 from tests.compiled.planted import codes, in_inductor, silu_backward, silu_slope, text_of
 from tests.oracle import OLD_TORCH
@@ -37,6 +39,30 @@ def test_a_wrong_backend(against):
 def test_the_scripts_own_bug_keeps_its_cause():
     report = audit(language, "mean", prepare=partial(torch.compile, backend="aot_eager"))
     assert (report.verdict, codes(report)) == ("mismatch", ["weighting"]), report
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "status", "words"),
+    [
+        (lambda model, x: model(x).square().mean(), "passed", "is the same"),
+        (lambda model, x: model(x[:3]).square().mean(), "skipped", "only a part of the batch"),
+        (lambda model, x: model(x).var(0).mean(), "failed", "changes"),
+    ],
+    ids=["right", "part of the batch", "samples meet"],
+)
+def test_a_compiled_loss_function_hides_the_calls_of_the_model(loss_fn, status, words):
+    def train():
+        model, compiled = nn.Linear(4, 4), torch.compile(loss_fn, backend="aot_eager")
+        optimizer = torch.optim.SGD(model.parameters())
+        for i, x in enumerate(DataLoader(torch.randn(60, 4), 5), 1):
+            (compiled(model, x) / 2).backward()
+            if i % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    check = funcgrad.audit(train).checks["regrouping"]
+    assert check.status == status
+    assert words in check.detail
 
 
 @pytest.mark.slow
