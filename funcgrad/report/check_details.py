@@ -86,7 +86,7 @@ _DETAILS = {
     "as with ZeRO 3",
     "collected elsewhere": "the micro-batches' gradients are collected outside .grad",
     "no model": "the step's beginning was not seen, since it calls no module outside compiled "
-    "code; with an optimizer, try --step 2",
+    "code before its backward pass; with an optimizer, try --step 2",
     "lazy": "lazy modules get their weights during this step; try --step 2",
     "not reached": "the recording ended before the step",
 }

@@ -65,6 +65,25 @@ def test_a_compiled_loss_function_hides_the_calls_of_the_model(loss_fn, status, 
     assert words in check.detail
 
 
+def test_precision_does_not_pass_on_a_step_that_was_joined_after_its_backward_pass():
+    def train():
+        model = nn.Linear(4, 4)
+        loss_fn = torch.compile(lambda x: model(x).square().mean(), backend="aot_eager")
+        optimizer = torch.optim.SGD(model.parameters())
+        for x in torch.randn(4, 5, 4):
+            loss_fn(x).backward()
+            with torch.no_grad():
+                model(x)  # As for a metric.
+            optimizer.step()
+            optimizer.zero_grad()
+
+    first, second = (funcgrad.audit(train, step=step) for step in (1, 2))
+    assert first.checks["precision"].status == "skipped"
+    assert "--step 2" in first.checks["precision"].detail
+    assert second.checks["precision"].status == "passed"
+    assert second.rounding > 0
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 def test_inductor_at_a_later_step():

@@ -58,6 +58,8 @@ class AuditedStep:
         self._is_fed = self._calls_modules = self._had_no_optimizer = False
         self._obstacle = "no model"
         self._is_partly_missed = False
+        self._missed_backward = False
+        """Whether the step's latest backward pass ran outside an attempt."""
 
     @property
     def is_running(self) -> bool:
@@ -93,7 +95,7 @@ class AuditedStep:
             self._begin()
 
     def module_called(self, module: nn.Module, arguments: object) -> None:
-        self._calls_modules = True
+        self._calls_modules |= not self._missed_backward  # A later call cannot begin a step.
         if torch.is_grad_enabled():
             self._trainer = threading.current_thread()
             if self._has_optimizer:
@@ -127,6 +129,7 @@ class AuditedStep:
             self._attempt.take_as_exact(storages)
 
     def backward_begins(self, roots: Sequence[Root], accumulates: bool) -> None:
+        self._missed_backward = self._attempt is None
         if self._attempt is not None:
             self._attempt.note_backward(roots, accumulates)
         elif accumulates and self._obstacle == "lazy":
@@ -149,7 +152,8 @@ class AuditedStep:
         return not (is_void and is_sound and self._recorder.flow.loss_scale > 2)
 
     def step_ended(self, counts: bool) -> Record | None:
-        attempt, self._updates = self._attempt, 0
+        attempt = None if self._missed_backward else self._attempt
+        self._updates, self._missed_backward = 0, False
         self.close()
         if self.is_due and counts:
             self.is_over = True
