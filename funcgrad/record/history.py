@@ -95,8 +95,8 @@ class HistoryLog(Listener):
         """The weights that have been handed their gradients, and are not yet written."""
         self._events_seen = 0
         self._batch: Batch | None = None
-        self._begun: set[int] = set()
-        """The loaders that have begun an epoch since the last update."""
+        self._begun: set[tuple[int, int]] = set()
+        """The loaders and epochs begun since the last update. A validation may share a data set."""
         self._schedulers: list[weakref.ref[Any]] = []
         self._looked_for: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -187,7 +187,7 @@ class HistoryLog(Listener):
         for event in events[self._events_seen :]:
             if isinstance(event, Batch):
                 self._batch = event
-                self._begun |= set() if event.number else {event.loader}
+                self._begun |= set() if event.number else {(event.loader, event.epoch)}
             elif isinstance(event, Update) and event.is_skipped and self._steps:
                 self._steps[-1] = replace(self._steps[-1], is_skipped=True)
         self._events_seen = len(events)
@@ -203,7 +203,8 @@ class HistoryLog(Listener):
             return
         passes, self._passes = self._passes or self._begin(), None
         start, random = passes.start.entries(), self._random()
-        begins_epoch = passes.batch is not None and passes.batch.loader in self._begun
+        batch = passes.batch
+        begins_epoch = batch is not None and (batch.loader, batch.epoch) in self._begun
         # A DataLoader draws a seed for each epoch, whether or not anything uses it.
         earlier = passes.random if last is None or begins_epoch else last.random
         drew = frozenset(i for i, own in enumerate(random) if earlier[i : i + 1] != (own,))
@@ -214,7 +215,7 @@ class HistoryLog(Listener):
         number = self._recorder.updates.counter.number if self._is_script else self.count
         self._steps.append(
             TakenStep(
-                self.count, number, {}, start, {}, call, passes.inputs, passes.batch, begins_epoch,
+                self.count, number, {}, start, {}, call, passes.inputs, batch, begins_epoch,
                 random, drew, self._recorder.flow.loss_scale,
             )
         )  # fmt: skip

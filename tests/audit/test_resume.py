@@ -157,6 +157,28 @@ def test_shuffled_data_with_and_without_its_place():
     assert "starts its data again" in about_resuming(report.causes)[0]
 
 
+def test_a_validation_on_the_training_set_begins_no_epoch():
+    def validating(resumes=False):
+        torch.manual_seed(0)
+        model, data = nn.Linear(6, 3), points()
+        optimizer = torch.optim.SGD(model.parameters())
+        if resumes:
+            model.load_state_dict(torch.load("last.pt"))
+        for step, (x, y) in enumerate(DataLoader(data, 4, shuffle=True), 1):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 5:
+                with torch.no_grad():
+                    for x, _ in DataLoader(data, 16):
+                        model(x)
+                torch.save(model.state_dict(), "last.pt")
+
+    report = funcgrad.audit(validating, resume=partial(validating, True))
+    assert report.checks["resume"].status == "failed", report
+    assert "again" in report.checks["resume"].detail
+
+
 def on_random_batches(resumes=False, loads=()):
     torch.manual_seed(0)
     model = nn.Linear(6, 3)
