@@ -29,12 +29,14 @@ def described(script: Script) -> str:
         passes = len(stretches[0].passes) if stretches else 0
         return f"{text} {words.counted(passes, 'backward pass')} {on_ranks}"
     batches = [batch for own in distinct(step.batches_by_rank) for batch in own]
+    updates = step.recordings[0].updates
+    calls = 1 + max((own.call for own in updates if own.step == steps[0]), default=0)
     if any(batch.ready_made for batch in batches) or not batches:
-        samples = f"{words.counted(step.inputs.rows, 'sample')} (rows given to the model)"
+        samples = f"{words.counted(step.inputs.rows // calls, 'sample')} (rows given to the model)"
     else:
         samples = words.counted(len(samples_of(step.batches_by_rank)), "sample")
-    count, fed = step.records[0].passes or 1, len(step.batches_by_rank[0])
-    optimizers = {update.optimizer for update in step.recordings[0].updates}
+    count, fed = step.records[0].passes // calls or 1, len(step.batches_by_rank[0])
+    optimizers = {update.optimizer for update in updates}
     are_batches = not 0 < fed < count and (count == 1 or fed or len(optimizers) < 2)
     text += (
         f" {samples} in {words.counted(count, 'micro-batch' if are_batches else 'backward pass')}"
@@ -43,6 +45,8 @@ def described(script: Script) -> str:
     text += f" {on_ranks}; {words.precision(survey.stored_in, survey.computed_in, survey.scale)}"
     if survey.skips:
         text += f", after {words.counted(survey.skips, 'attempt')} that the GradScaler skipped"
+    if calls > 1:
+        text += f"; step {steps[0]} calls its closure {calls} times"
     return text
 
 

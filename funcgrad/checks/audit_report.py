@@ -91,10 +91,9 @@ def _measured_checks(comparison: Comparison, backward: Check) -> dict[str, Check
     report = comparison.report
     if report is None:
         return checks | {"precision": _check(comparison.no_replay or comparison.outcome)}
-    digits = [row.digits for row in report.parameters.values() if row.digits is not None]
-    checks["precision"] = Check(
-        "passed", detail_of("digits" if digits else "is finite", {"error": report.rounding})
-    )
+    has_digits = any(row.digits is not None for row in report.parameters.values())
+    claim = "digits" if has_digits and report.rounding else "is finite"  # As of a float64 model.
+    checks["precision"] = Check("passed", detail_of(claim, {"error": report.rounding}))
     codes = [cause.code for cause in report.causes]
     if any(code in _OF_COMPILED_CODE for code in codes):
         checks["backward"] = Check("failed", headline_of(codes[0], (), {}))

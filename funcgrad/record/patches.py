@@ -179,6 +179,7 @@ class _Patches:
         def watched(closure: Callable[[], object]) -> object:
             nonlocal calls
             self._updates.is_inside_optimizer = False
+            self._guard.hook(self._updates.end_previous)()
             loss = closure()
             self._guard.hook(self._hand_over)(optimizer, calls)
             calls += 1

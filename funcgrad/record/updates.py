@@ -144,11 +144,15 @@ class Updates:
 
     # With an optimizer.
 
-    def hand_over(self, optimizer: Optimizer, call: int = 0, is_skipped: bool = False) -> None:
-        """The optimizer is about to use its gradients. With a closure, that happens many times."""
+    def end_previous(self) -> None:
+        """Whatever was handed over has been used, as when an optimizer calls its closure again."""
         self.settle()
         if self._begun is not None:
             self._emit(self._begun)
+
+    def hand_over(self, optimizer: Optimizer, call: int = 0, is_skipped: bool = False) -> None:
+        """The optimizer is about to use its gradients. With a closure, that happens many times."""
+        self.end_previous()
         number = self.number_of(optimizer)
         held = held_by(optimizer)
         key = number, id(held[0]) if held else 0  # DeepSpeed steps one group after the other.

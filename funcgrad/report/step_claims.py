@@ -157,8 +157,8 @@ CLAIMS: dict[str, tuple[str, ...]] = {
         "Move it before the step's first backward pass.",
     ),
     "cleared once": (
-        "in step {step}, this line clears the gradients of {lost} backward passes before "
-        "{optimizer} gets them. Most steps keep all of theirs.",
+        "in step {step}, this line clears the gradients of {lost} of {count} backward passes "
+        "before {optimizer} gets them. Most steps keep all of theirs.",
         "If those are the last micro-batches of an epoch, take a step with them.",
     ),
     "leaks": (
@@ -175,8 +175,10 @@ CLAIMS: dict[str, tuple[str, ...]] = {
     ),
     "no optimizer": (
         "backward gives gradients to {names:list}, which no optimizer holds.",
-        "If they are meant to be learnt, give them to the optimizer. If they are constants, freeze "
-        "them with requires_grad_(False), which leaves training as it is now.",
+        "If they are meant to be learnt, give them to the optimizer: model.parameters() misses "
+        "layers that are only kept in a plain list, dict or lambda, and not in an nn.ModuleList or "
+        "an attribute. If they are constants, freeze them with requires_grad_(False), which leaves "
+        "training as it is now.",
     ),
     "dropped": (
         "an optimizer holds tensors that get no gradient and are in no module, of shape "

@@ -180,6 +180,28 @@ def test_a_closure(step):
     assert codes(audit(with_closure, cross_entropy, False, step=step))[0] == "grad_edited"
 
 
+def test_each_call_of_a_closure_has_its_own_backward_pass():
+    def train():
+        model, (x, y) = nn.Linear(6, 3).double(), points()[:10]
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=4, max_eval=9)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x.double()), y)
+            loss.backward()
+            return loss
+
+        for _ in range(4):
+            optimizer.step(closure)
+
+    report = funcgrad.audit(train, strict=True)
+    assert report, report
+    text = " ".join(str(report).split())
+    assert "10 samples (rows given to the model) in 1 micro-batch" in text
+    assert "step 1 calls its closure 4 times" in text
+    assert report.checks["precision"].detail == "the gradient is finite"
+
+
 def two_optimizers(bug="", loss_fn=cross_entropy):
     model = network()
     first, second = torch.optim.SGD(model[0].parameters()), torch.optim.Adam(model[3].parameters())
