@@ -18,21 +18,21 @@ MIB = 2**20
 def trainer_time():
     command = [sys.executable, SCRIPTS / "trainer.py"]
     spent = []
-    for _ in range(2):  # The first start fills the caches.
+    for _ in range(2):  # The first run fills the caches.
         start = time.perf_counter()
         subprocess.run([*command, "1"], check=True, capture_output=True)
         spent.append(time.perf_counter() - start)
     start = time.perf_counter()
     subprocess.run([*command, "3"], check=True, capture_output=True)
     three = time.perf_counter() - start
-    starts = []
+    runs = []
     start = time.perf_counter()
-    assert funcgrad.audit([*command, "100"], progress=lambda _: starts.append(time.perf_counter()))
-    audit, first = time.perf_counter() - start, starts[1] - starts[0]
-    print(f"Three steps: {three:.1f} s alone, and {first:.1f} s in the first start, ", end="")
+    assert funcgrad.audit([*command, "100"], progress=lambda _: runs.append(time.perf_counter()))
+    audit, first = time.perf_counter() - start, runs[1] - runs[0]
+    print(f"Three steps: {three:.1f} s alone, and {first:.1f} s in the first run, ", end="")
     print(f"which is {first / three:.2f} times that.")
     print(f"Trainer on distilgpt2: {min(spent):.1f} s to the end of its first step.")
-    print(f"A passing audit: {len(starts)} starts and {audit:.1f} s, ", end="")
+    print(f"A passing audit: {len(runs)} runs and {audit:.1f} s, ", end="")
     print(f"which is {audit / min(spent):.1f} times that.")
 
 
