@@ -12,6 +12,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from funcgrad.checks.checkpoints import Recomputed, Recomputing
 from funcgrad.checks.derivatives.capture import BackwardCheck
 from funcgrad.checks.derivatives.findings import CallTested, FunctionsSeen
 from funcgrad.checks.derivatives.script_call import ScriptWeights
@@ -97,11 +98,22 @@ def check(ranks: Sequence[Recording], eagerly: Sequence[Recording] = ()) -> Outc
     tested = [call for call in calls if call.sensitivity and not call.left_out]
     names = listing(list(dict.fromkeys(call.name for call in tested)))
     sensitivity = max((call.sensitivity or 0.0 for call in tested), default=0.0)
+    recomputed = [event for rank in (*ranks, *eagerly) for event in rank.all(Recomputed)]
+    held = []
+    if tested:
+        held.append(
+            f"the backward of {names} is the derivative of its forward, to "
+            f"{percent(sensitivity)} in {counted(len(tested), 'call')}"
+        )
+    if recomputed:
+        held.append(
+            f"checkpoints compute the same values again, in {counted(len(recomputed), 'call')}"
+        )
+    findings = [*(call.finding for call in calls), *(event.finding for event in recomputed)]
     return Outcome(
-        first_of_each(call.finding for call in calls if call.finding),
-        examined=len(tested),
-        held=f"the backward of {names} is the derivative of its forward, to "
-        f"{percent(sensitivity)} in {counted(len(tested), 'call')}",
+        first_of_each(filter(None, findings)),
+        examined=len(tested) + len(recomputed),
+        held="; ".join(held),
         left_out=left_out,
         absent="the backward passes run no autograd.Function or custom op but PyTorch's own",
     )
@@ -125,10 +137,10 @@ def _blamed(calls: Sequence[CallTested]) -> list[CallTested]:
 CHECK = CheckSpec(
     "backward",
     fails_when="An `autograd.Function`, a custom op or compiled code is not the "
-    "derivative of its forward",
-    warns_of="A straight-through estimator; a gradient reversal",
+    "derivative of its forward; a checkpoint recomputes other values",
+    warns_of="A straight-through estimator; a gradient reversal; a slight change in a checkpoint",
     rule=check,
     eager_rule=check,
-    measurement=_Functions,
+    measurement=(_Functions, Recomputing),
     warnings=("backward",),
 )

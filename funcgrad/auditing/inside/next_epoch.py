@@ -123,7 +123,8 @@ class NextEpoch:
 
     def why_done(self) -> str:
         """A clause, if no validation has come."""
-        return "" if self._validated_in else "the audit waits no longer"
+        why = "the audit waits no longer (if the script validates later, raise --through)"
+        return "" if self._validated_in else why
 
     def _run(self) -> Recording:
         return Recording(self._recorder.events)
