@@ -123,8 +123,7 @@ class NextEpoch:
 
     def why_done(self) -> str:
         """A clause, if no validation has come."""
-        why = "the audit waits no longer (if the script validates later, raise --through)"
-        return "" if self._validated_in else why
+        return "" if self._validated_in else "the audit waits no longer (--through goes further)"
 
     def _run(self) -> Recording:
         return Recording(self._recorder.events)
