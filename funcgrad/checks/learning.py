@@ -250,6 +250,7 @@ class _Weights:
         """By weight, its cuts in the last pass that has any before each update of it.
 
         Earlier passes may be for other optimizers, as a discriminator's is, which has to detach.
+        Of those, the cuts that all its updates share: the first has no detached hidden state yet.
         """
         found: dict[str, set[GraphCut]] = defaultdict(set)
         for rank in self.followed:
@@ -263,7 +264,7 @@ class _Weights:
                     latest.update(cuts)
                 elif isinstance(event, Update):
                     for name in latest.keys() & names_of(event):
-                        found[name] |= latest[name]
+                        found[name] = found[name] & latest[name] or found[name] | latest[name]
         return found
 
     def cut_of(self, names: Collection[str]) -> GraphCut | None:

@@ -795,3 +795,12 @@ def test_in_an_audit(compiles):
     report = funcgrad.audit(partial(train, through, detach, True, compiles=compiles))
     assert [warning.code for warning in report.warnings] == ["missing_gradient"]
     assert marked_line(detach) in report.warnings[0].where
+
+
+def test_the_detach_of_a_hidden_state_between_steps_is_not_blamed():
+    def carried(model, x, y, states):
+        hidden = model.trunk(x + states[-1].detach())
+        states.append(hidden)
+        return F.cross_entropy(model.head(hidden.detach()), y)  # Here.
+
+    only_finding(judged(carried, [torch.zeros(8, 6)]), carried, "CutOff")
