@@ -12,12 +12,12 @@ from dataclasses import replace
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from funcgrad.checks.checkpoints import Recomputed, Recomputing
 from funcgrad.checks.derivatives.capture import BackwardCheck
 from funcgrad.checks.derivatives.findings import CallTested, FunctionsSeen
 from funcgrad.checks.derivatives.script_call import ScriptWeights
 from funcgrad.checks.outcome import Outcome, skipped
 from funcgrad.checks.recording import Recording
+from funcgrad.checks.saved_tensors import ComparingSaved, GivenBack
 from funcgrad.checks.spec import CheckSpec, Measurement
 from funcgrad.pytorch.autograd import Root
 from funcgrad.record.events import PATIENCE, Event
@@ -98,21 +98,20 @@ def check(ranks: Sequence[Recording], eagerly: Sequence[Recording] = ()) -> Outc
     tested = [call for call in calls if call.sensitivity and not call.left_out]
     names = listing(list(dict.fromkeys(call.name for call in tested)))
     sensitivity = max((call.sensitivity or 0.0 for call in tested), default=0.0)
-    recomputed = [event for rank in (*ranks, *eagerly) for event in rank.all(Recomputed)]
+    given_back = [event for rank in (*ranks, *eagerly) for event in rank.all(GivenBack)]
     held = []
     if tested:
         held.append(
             f"the backward of {names} is the derivative of its forward, to "
             f"{percent(sensitivity)} in {counted(len(tested), 'call')}"
         )
-    if recomputed:
-        held.append(
-            f"checkpoints compute the same values again, in {counted(len(recomputed), 'call')}"
-        )
-    findings = [*(call.finding for call in calls), *(event.finding for event in recomputed)]
+    if given_back:
+        count = counted(len(given_back), "call")
+        held.append(f"checkpoints and hooks give back the saved values, in {count}")
+    findings = [*(call.finding for call in calls), *(event.finding for event in given_back)]
     return Outcome(
         first_of_each(filter(None, findings)),
-        examined=len(tested) + len(recomputed),
+        examined=len(tested) + len(given_back),
         held="; ".join(held),
         left_out=left_out,
         absent="the backward passes run no autograd.Function or custom op but PyTorch's own",
@@ -138,9 +137,10 @@ CHECK = CheckSpec(
     "backward",
     fails_when="An `autograd.Function`, a custom op or compiled code is not the "
     "derivative of its forward; a checkpoint recomputes other values",
-    warns_of="A straight-through estimator; a gradient reversal; a slight change in a checkpoint",
+    warns_of="A straight-through estimator; a gradient reversal; a slight change in a checkpoint; "
+    "hooks that change saved tensors",
     rule=check,
     eager_rule=check,
-    measurement=(_Functions, Recomputing),
+    measurement=(_Functions, ComparingSaved),
     warnings=("backward",),
 )

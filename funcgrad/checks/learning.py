@@ -47,7 +47,7 @@ _CUTS = {
     CutBy.INPUT_DERIVATIVE: _NO_CREATE_GRAPH,
     CutBy.FUNCTION: (
         "this line runs a reentrant checkpoint or an autograd.Function, none of whose inputs "
-        "requires grad",
+        "requires grad, or which hands the value out without returning it",
         "Pass use_reentrant=False to the checkpoint. Give a Function its weights as arguments.",
     ),
     CutBy.OP: (

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import lru_cache, partial, wraps
-from typing import Any, Protocol
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcgrad.pytorch.registry import TorchName
+from funcgrad.pytorch.saved import Follow
 
 _FEATURE = "vectorizing checkpointed code"
 _GENERATOR = TorchName(
@@ -25,11 +25,8 @@ _KEEPING = "a run with checkpoints switched off"
 _REENTRANT = TorchName("torch.utils.checkpoint.CheckpointFunction.apply", needed_for=_KEEPING)
 _ENTER = TorchName("torch.autograd.graph.saved_tensors_hooks.__enter__", needed_for=_KEEPING)
 _EXIT = TorchName("torch.autograd.graph.saved_tensors_hooks.__exit__", needed_for=_KEEPING)
-_COMPARING = "comparing a checkpoint's two runs"
-_FORWARD = TorchName("torch.utils.checkpoint.CheckpointFunction.forward", needed_for=_COMPARING)
-_SAVING = TorchName("torch.utils.checkpoint._checkpoint_hook.__init__", needed_for=_COMPARING)
-_SAVING_AGAIN = TorchName(
-    "torch.utils.checkpoint._recomputation_hook.__init__", needed_for=_COMPARING
+_FORWARD = TorchName(
+    "torch.utils.checkpoint.CheckpointFunction.forward", needed_for="comparing a checkpoint's runs"
 )
 _signature = lru_cache(maxsize=8)(inspect.signature)
 
@@ -74,65 +71,31 @@ def without_checkpoints() -> Iterator[None]:
         yield
 
 
-class Follower(Protocol):
-    """Of one call of a checkpoint."""
-
-    def note(self, tensor: Tensor) -> None:
-        """One that it saves for the backward pass or, if it is reentrant, one that it returns."""
-
-    def runs_again(self) -> None: ...
-
-
-def following_checkpoints(called: Callable[[], Follower | None]) -> AbstractContextManager[object]:
-    """Ask `called` at each checkpoint's call for someone who follows it."""
-    followers: weakref.WeakKeyDictionary[object, Follower] = weakref.WeakKeyDictionary()
-
-    def saving(original: Callable[..., None], hooks: Any, frame: object, *args: object) -> None:
-        original(hooks, frame, *args)
-        if follower := called():
-            followers[frame] = follower
-            _note_what_is_packed(hooks, follower)
-
-    def saving_again(original: Callable[..., None], hooks: Any, frame: Any, *args: object) -> None:
-        original(hooks, frame, *args)
-        if follower := followers.get(frame()):
-            follower.runs_again()
-            _note_what_is_packed(hooks, follower)
+def following_reentrant_checkpoints(
+    begins: Callable[[], Follow | None],
+) -> AbstractContextManager[None]:
+    """They save nothing. So their results are followed, from the first run to the second."""
 
     def forward(original: Callable[..., object], ctx: Any, function: Any, *args: object) -> object:
-        follower = called() if any(ctx.needs_input_grad) else None
-        return original(ctx, _noting_results(function, follower) if follower else function, *args)
+        follow = begins() if any(ctx.needs_input_grad) else None
+        return original(ctx, _followed(function, follow) if follow else function, *args)
 
-    with ExitStack() as patches:
-        for name, around in (_SAVING, saving), (_SAVING_AGAIN, saving_again), (_FORWARD, forward):
-            patches.enter_context(name.wrapped(around))
-        return patches.pop_all()
+    return _FORWARD.wrapped(forward)
 
 
-def _note_what_is_packed(hooks: Any, follower: Follower) -> None:
-    pack = hooks.pack_hook
+def _followed(function: Callable[..., object], follow: Follow) -> Callable[..., object]:
+    waiting: dict[int, Callable[[Tensor], object] | None] = {}
 
-    def noting(tensor: Tensor) -> object:
-        follower.note(tensor)
-        return pack(tensor)
-
-    hooks.pack_hook = wraps(pack)(torch.compiler.disable(noting))
-
-
-def _noting_results(function: Callable[..., object], follower: Follower) -> Callable[..., object]:
-    note, has_run = torch.compiler.disable(follower.note), False
-
-    def noting(*args: object) -> object:
-        nonlocal has_run
-        if has_run:
-            follower.runs_again()
-        has_run, result = True, function(*args)
-        for output in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(output, Tensor):
-                note(output)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def has_returned(result: object) -> object:
+        for number, output in enumerate(result if isinstance(result, tuple | list) else [result]):
+            if isinstance(output, Tensor) and number not in waiting:
+                waiting[number] = follow(output)
+            elif isinstance(output, Tensor) and output.requires_grad and (back := waiting[number]):
+                back(output)
         return result
 
-    return noting
+    return lambda *args: has_returned(function(*args))
 
 
 def only_caches(context: object) -> bool:

@@ -7,18 +7,19 @@ the hook gave to the running node, if that node is `remembered`, and otherwise i
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from funcgrad.pytorch.autograd import metadata, running_node
+from funcgrad.pytorch.autograd import custom_function, metadata, running_node
 from funcgrad.pytorch.dispatch import NotRepeatable
 from funcgrad.pytorch.registry import TorchName
 from funcgrad.pytorch.tensors import has_own_dispatch
@@ -33,6 +34,10 @@ _REMOVE = TorchName("torch._C._autograd._pop_saved_tensors_default_hooks", neede
 _INSTALL_ON_ONE = TorchName("torch._C._autograd.SavedTensor.register_hooks", needed_for=_FEATURE)
 _GIVEN = "funcgrad unpacked"
 BEHIND_HOOK = "saved tensors are behind a hook, as under a checkpoint or with offloading"
+_WITH_WORKSPACE = re.compile("Attention|Rnn|Lstm|Gru|BatchNorm|Ctc|EmbeddingBag|Rrelu")
+
+Follow = Callable[[Tensor], Callable[[Tensor], object] | None]
+"""Takes a tensor that is saved. What it returns takes the one that is given back for it."""
 
 
 class _HookState(threading.local):
@@ -95,6 +100,48 @@ def _install(original: Callable[..., object], *arguments: Any) -> None:
         original(*owner, lambda _: None, _Unpack(_refuse))
     else:
         original(*owner, pack, _Unpack(unpack))
+
+
+def following_hooks(begins: Callable[[bool], Follow | None]) -> AbstractContextManager[None]:
+    """Ask `begins` whenever hooks are installed, and tell it whether they are a checkpoint's."""
+
+    def install(original: Callable[..., object], pack: Any, unpack: Any) -> None:
+        if not (torch.compiler.is_compiling() or isinstance(unpack, nn.Module | _Unpack)):
+            owner = getattr(pack, "__qualname__", "").partition(".")[0]
+            # What a checkpoint saves while it runs again is what it then gives back.
+            if owner != "_recomputation_hook" and (follow := begins(owner == "_checkpoint_hook")):
+                pack, unpack = _followed(pack, unpack, follow)
+        original(pack, unpack)
+
+    return _INSTALL.wrapped(install)
+
+
+def _followed(pack: Any, unpack: Any, follow: Follow) -> tuple[object, object]:
+    follow = torch.compiler.disable(follow)
+
+    @wraps(pack)
+    def packing(tensor: Tensor) -> object:
+        return follow(tensor), pack(tensor)
+
+    def unpacking(pair: Any) -> object:
+        given_back, packed = pair
+        tensor = unpack(packed)
+        if given_back:
+            given_back(tensor)
+        return tensor
+
+    return packing, unpacking
+
+
+def may_be_workspace(tensor: Tensor) -> bool:
+    """For one that needs no gradient: whether the running node may use only some of it, or none.
+
+    Fused kernels save memory that they have not filled, and BatchNorm its running statistics.
+    """
+    node = running_node()
+    if node is None or tensor.dtype == torch.bool:
+        return node is None
+    return custom_function(node) is not None or bool(_WITH_WORKSPACE.search(node.name()))
 
 
 def _refuse(_: object) -> Tensor:
@@ -177,5 +224,9 @@ def require_plain(tensor: Tensor) -> None:
     """Ops on it must run nobody's code, and must not read memory that is gone."""
     if has_own_dispatch(tensor):
         raise NotRepeatable(f"a {type(tensor).__name__} is a tensor with code of its own")
-    if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+    if tensor.layout == torch.strided and not has_memory(tensor):
         raise NotRepeatable("a saved tensor has no memory, as with the weights under FSDP")
+
+
+def has_memory(tensor: Tensor) -> bool:
+    return not tensor.numel() or bool(tensor.untyped_storage().nbytes())

@@ -41,13 +41,6 @@ class RandomState:
     def _has_moved(self, generator: Any, state: Any) -> bool:
         return not same_state(get_state(generator), state)
 
-    def hashes(self) -> list[int]:
-        """Of each generator's state."""
-        return [
-            hash(state_bytes(state) if isinstance(state, torch.Tensor) else pickle.dumps(state))
-            for state in self._states
-        ]
-
     def python_fingerprint(self) -> bytes:
         return pickle.dumps([state for _, state in self._python_pairs()])
 
