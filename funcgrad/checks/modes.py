@@ -117,7 +117,7 @@ def check(ranks: Sequence[Recording]) -> Outcome:
             return Outcome(left_out=["no backward pass was seen to go through a module's call"])
         return Outcome(absent="no module with trained weights is called")
     if not any(map(depends_on_mode, runs)):
-        return Outcome(absent="the model has no dropout and no BatchNorm")
+        return Outcome(absent="no dropout and no BatchNorm was seen")
     findings = [f for run in runs for f in (*_in_eval_mode(run), *_in_training_mode(run))]
     run = max(runs, key=lambda run: len(validations(run)))  # One rank may validate for all.
     training, validating = training_calls(run), validations(run)

@@ -56,7 +56,8 @@ class SavedTensorDiffers(Finding):
         if not self.is_checkpoint:
             return (
                 "Nothing needs to change if they compress on purpose. Otherwise keep a copy of "
-                "each tensor that nothing writes to before backward(): PyTorch does not check that here."
+                "each tensor that nothing writes to before backward(): PyTorch does not check "
+                "that under hooks."
             )
         return (
             "Nothing that its function reads may change before backward(): pass a loop's variable "
