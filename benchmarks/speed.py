@@ -1,6 +1,7 @@
 """funcgrad beside its peers, in plain passes and peak memory: `python -m benchmarks.speed`."""
 
 import argparse
+import inspect
 import statistics
 import sys
 import warnings
@@ -11,7 +12,7 @@ from tabulate import tabulate
 
 from benchmarks.contenders import JOBS, MAX_NORM, loss_loop, sample_loop
 from benchmarks.hooks import Hooks
-from benchmarks.timing import best_times, measured, peak_bytes
+from benchmarks.timing import best_times, measured, on_device, peak_bytes
 from benchmarks.workloads import WORKLOADS, plain_pass, total_loss
 
 SLOW = 0.6  # Seconds. A slower peer gets two calls, which keeps the whole run short.
@@ -39,10 +40,11 @@ def is_right(result, expected):
     return all((a - b).norm() <= 1e-2 * b.norm() for a, b in pairs)
 
 
-def measure(workload, jobs, repeats, peers):
+def measure(workload, jobs, repeats, peers, scale):
     """By job and method: the time in plain passes and the peak bytes, or why there are none."""
     torch.manual_seed(0)
-    model, batch = WORKLOADS[workload]()
+    build = WORKLOADS[workload]
+    model, batch = on_device(*build(scale * inspect.signature(build).parameters["n"].default))
     expected, results = references(model, batch, jobs), {}
     plain = partial(plain_pass, model, batch)
     for job in jobs:
@@ -79,7 +81,7 @@ def measure(workload, jobs, repeats, peers):
     times = best_times({"plain": plain, **limits}, 1)
     results |= {(name, ""): f"{times[name] / times['plain']:.2f}" for name in limits}
     results["One plain pass", ""] = (
-        f"{1000 * times['plain']:.0f} ms ({peak_bytes(plain) / 2**20:.0f})"
+        f"{1000 * times['plain']:.1f} ms ({peak_bytes(plain) / 2**20:.0f})"
     )
     return results
 
@@ -112,11 +114,12 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--scale", type=int, default=1, help="of each batch, to fill a GPU")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="for tuning")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     results = {
-        name: measure(name, options.jobs, options.repeats, options.peers)
+        name: measure(name, options.jobs, options.repeats, options.peers, options.scale)
         for name in options.workloads
     }
 

@@ -8,10 +8,25 @@ import os
 import time
 from pathlib import Path
 
+import torch
+
 import funcgrad
 
+# `benchmarks.speed` and `benchmarks.watching` run there.
+DEVICE = torch.device(os.environ.get("BENCH_DEVICE", "cpu"))
+
 # On a busy machine, set this and OMP_NUM_THREADS=1: only the process's own time then counts.
-clock = time.process_time if os.environ.get("BENCH_CPU_TIME") else time.perf_counter
+_now = time.process_time if os.environ.get("BENCH_CPU_TIME") else time.perf_counter
+
+
+def clock():
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return _now()
+
+
+def on_device(model, batch):
+    return model.to(DEVICE), tuple(tensor.to(DEVICE) for tensor in batch)
 
 
 def timed(run):
@@ -54,7 +69,12 @@ def peak_bytes(run):
 
 
 def measured(run):
-    """One call's result, its time, and how far the resident memory rises."""
+    """One call's result, its time, and how far the resident memory, or the device's, rises."""
+    if DEVICE.type != "cpu":
+        gc.collect()
+        torch.accelerator.reset_peak_memory_stats()
+        before, start = torch.accelerator.memory_allocated(), clock()
+        return run(), clock() - start, torch.accelerator.max_memory_allocated() - before
     if not Path("/proc/self/clear_refs").exists():
         start = clock()
         return run(), clock() - start, math.nan

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from tabulate import tabulate
 
 import funcgrad
-from benchmarks.timing import clock, peak_bytes
+from benchmarks.timing import clock, on_device, peak_bytes
 from benchmarks.workloads import cnn, mlp, resnet, small_vit, transformer
 
 STEPS, REPEATS = 10, 3
@@ -41,7 +41,7 @@ def seconds(model, batch, every):
 def times():
     rows = []
     for build in (cnn, resnet, transformer, small_vit):
-        name, (model, batch) = build.__name__, build()
+        name, (model, batch) = build.__name__, on_device(*build())
         turns = [[seconds(model, batch, every) for every in (None, 1, 10)] for _ in range(REPEATS)]
         plain, always, default = (
             min(later for _, later in own) for own in zip(*turns, strict=True)

@@ -28,6 +28,12 @@ def device():
 
 
 @pytest.fixture
+def real():
+    if DEVICE == "sim":
+        pytest.skip("needs a device with kernels of its own")
+
+
+@pytest.fixture
 def simulated():
     if DEVICE != "sim":
         pytest.skip("changes how the simulated device works")
